@@ -1,0 +1,103 @@
+"""Sharing work among cores in pieces that do not depend on how many cores there are."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import loky
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+Item = TypeVar("Item")
+
+_CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its affinity and its container's quota."""
+    return loky.cpu_count()
+
+
+class Cores:
+    """One thread per core. Lane 0 is the caller's own thread."""
+
+    def __init__(self, count: int, pool: ThreadPoolExecutor) -> None:
+        self.count = count
+        self._pool = pool
+
+    def share(self, work: Callable[[int, Item], None], items: Sequence[Item], lanes: Sequence[int] = ()) -> None:
+        """Call `work(lane, item)` for every item, in order, on whichever of `lanes` (default: all) is free."""
+        waiting = deque(items)
+
+        def drain(lane: int) -> None:
+            try:
+                while True:
+                    try:
+                        item = waiting.popleft()
+                    except IndexError:
+                        return
+                    work(lane, item)
+            finally:
+                waiting.clear()  # after an error or Ctrl-C, the other lanes stop too
+
+        first, *others = (lanes or range(self.count))[: max(len(items), 1)]
+        helpers = [self._pool.submit(drain, lane) for lane in others]
+        drain(first)
+        wait(helpers)
+        for helper in helpers:
+            helper.result()
+
+
+@contextmanager
+def use_cores(count: int | None = None) -> Iterator[Cores]:
+    """Own `count` cores, or join the caller that already does.
+
+    Libraries are held to one thread meanwhile: their idle threads would spin on our cores, and their
+    sums would depend on the thread count.
+    """
+    if (current := _CURRENT.get()) is not None and count is None:
+        yield current
+        return
+    before = torch.get_num_threads()
+    count = count or min(before, available_cores())
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "fedweave") as pool:
+        cores = Cores(count, pool)
+        token = _CURRENT.set(cores)
+        torch.set_num_threads(1)
+        try:
+            yield cores
+        finally:
+            torch.set_num_threads(before)
+            _CURRENT.reset(token)
+
+
+class TreeSum:
+    """Adds numbered arrays along a fixed binary tree, so the result is the same in any order of arrival.
+
+    It takes ownership of the arrays, and holds about log2(count) of them per thread at most.
+    """
+
+    total: np.ndarray
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._waiting: dict[tuple[int, int], np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def add(self, index: int, term: np.ndarray) -> None:
+        span = 1
+        while span < self._count:
+            if (index ^ 1) * span < self._count:
+                with self._lock:
+                    sibling = self._waiting.pop((span, index ^ 1), None)
+                    if sibling is None:
+                        self._waiting[span, index] = term
+                        return
+                term += sibling
+            index, span = index // 2, span * 2
+        self.total = term

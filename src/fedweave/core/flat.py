@@ -1,0 +1,110 @@
+"""A model's trainable parameters as one vector."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_JOINING_NORMS = (nn.GroupNorm, nn.LayerNorm)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """One version of the global model. Its tensors are never written to, so tasks can share it."""
+
+    weights: Tensor
+    buffers: Mapping[str, Tensor]
+
+
+class Slot(NamedTuple):
+    """Where one parameter lies in the vector."""
+
+    name: str
+    shape: torch.Size
+    span: slice
+
+
+class FlatView:
+    """The layout of a model's vector: trainable parameters only, tied ones once, layer after layer.
+
+    The vector is float32, or float64 if any parameter is. A layer group is a module's own parameters; a
+    GroupNorm or LayerNorm joins the convolution before it under the same parent.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        _check(model)
+        self.slots: list[Slot] = []
+        self.groups: list[slice] = []
+        self.size = 0
+        for members in _layer_groups(model):
+            start = self.size
+            for name, parameter in members:
+                self.slots.append(Slot(name, parameter.shape, slice(self.size, self.size + parameter.numel())))
+                self.size += parameter.numel()
+            self.groups.append(slice(start, self.size))
+        if not self.size:
+            raise ValueError("the model has no trainable parameters")
+        wide = any(parameter.dtype == torch.float64 for parameter in self.parameters(model))
+        self.dtype = torch.float64 if wide else torch.float32
+        saved = model.state_dict()
+        self.buffer_names = [name for name, _ in model.named_buffers() if name in saved]
+
+    def parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        return [model.get_parameter(slot.name) for slot in self.slots]
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Views of `vector` in the parameters' shapes."""
+        return [vector[slot.span].view(slot.shape) for slot in self.slots]
+
+    def read(self, model: nn.Module) -> Snapshot:
+        weights = torch.cat([parameter.detach().reshape(-1).to(self.dtype) for parameter in self.parameters(model)])
+        return Snapshot(weights, {name: model.get_buffer(name).detach().clone() for name in self.buffer_names})
+
+    @torch.no_grad()
+    def write(self, snapshot: Snapshot, model: nn.Module) -> None:
+        for parameter, values in zip(self.parameters(model), self.split(snapshot.weights), strict=True):
+            parameter.copy_(values)
+        for name, values in snapshot.buffers.items():
+            model.get_buffer(name).copy_(values)
+
+
+def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
+    """A deep copy, which may use the original's frozen parameters instead of copying them."""
+    # deepcopy refuses computed tensors, which weight_norm and cached activations leave on modules.
+    held = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
+    if share_frozen:
+        memo |= {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+    return copy.deepcopy(model, memo)
+
+
+def _check(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be an instance of torch.nn.Module, not {model!r}")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"parameter {name} has no shape yet; pass one batch through the model first")
+        if parameter.device.type != "cpu":
+            raise ValueError(f"parameter {name} is on {parameter.device}; pass model.cpu()")
+        if parameter.is_complex():
+            raise ValueError(f"parameter {name} is complex; store it as real numbers with torch.view_as_real")
+
+
+def _layer_groups(model: nn.Module) -> list[list[tuple[str, nn.Parameter]]]:
+    own: dict[str, list[tuple[str, nn.Parameter]]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.numel():
+            own.setdefault(name.rpartition(".")[0], []).append((name, parameter))
+    groups: dict[str, list[tuple[str, nn.Parameter]]] = {}
+    convolution_before: dict[str, str] = {}
+    for path, members in own.items():
+        module, parent = model.get_submodule(path), path.rpartition(".")[0]
+        leader = convolution_before.pop(parent, path)
+        groups.setdefault(leader if isinstance(module, _JOINING_NORMS) else path, []).extend(members)
+        if isinstance(module, _CONVOLUTIONS):
+            convolution_before[parent] = path
+    return list(groups.values())

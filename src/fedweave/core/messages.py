@@ -1,0 +1,51 @@
+"""What passes between the server and whatever trains its clients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fedweave.core.flat import Snapshot
+
+
+@dataclass(slots=True)
+class Task:
+    """One client's turn to train. It holds all that the turn depends on, so it can run anywhere, at any time."""
+
+    number: int
+    """Counts the run's dispatches."""
+    client: int
+    version: int
+    """The server's steps before this dispatch."""
+    start: Snapshot
+    weight: float
+    """The row's weight, as the schedule sets it."""
+    seed: int
+    state: Any = None
+    """What the local program returned on this client's last turn."""
+
+
+@dataclass(slots=True)
+class Report:
+    """All of a finished task but the update itself."""
+
+    number: int
+    failure: str | None = None
+    """Why there is no usable update."""
+    loss: float = 0.0
+    """The mean loss over the rows trained on."""
+    steps: int = 0
+    effective_steps: float = 0.0
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)
+    """The final values of the float buffers that training changed."""
+    state: Any = None
+
+
+@dataclass(slots=True)
+class Delivery:
+    """Finished tasks, from one client or from many."""
+
+    reports: Sequence[Report]
+    values: Tensor
+    """One update per report; or, where no part needs rows, their sum with `Pipeline.summing_weight`."""

@@ -1,0 +1,72 @@
+"""Frozen, typed settings: one class is the Python interface, the TOML schema and the reference page."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, model_validator
+from pydantic_core import PydanticCustomError
+
+from fedweave.core.errors import nearest, unknown
+
+
+class Settings(BaseModel):
+    """Values that are checked when built and never change. A wrong one raises a `ValueError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        return cls._read(value, validate)
+
+    @classmethod
+    def _read(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        for key in value if isinstance(value, Mapping) else ():
+            if key not in cls.model_fields:
+                close = nearest(str(key), cls.model_fields) if cls.model_fields else ""
+                advice = f"did you mean {close!r}?" if close else f"{cls.__name__} has none"
+                context = {"key": key, "nearest": close, "advice": advice}
+                raise PydanticCustomError("unknown_setting", "unknown setting '{key}'; {advice}", context)
+        return validate(value)
+
+    def table(self) -> dict[str, Any]:
+        """Every setting that has a value, nested as in an experiment file."""
+        return {name: _plain(value) for name, value in self if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.table()
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+class Part(Settings):
+    """One of a family of interchangeable settings, which a file chooses by its `kind`.
+
+    A direct subclass starts a family. A class below it joins by setting `kind`.
+    """
+
+    kind: ClassVar[str]
+    kinds: ClassVar[dict[str, type[Any]]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if Part in cls.__bases__:
+            cls.kinds = {}
+        elif "kind" in vars(cls):
+            cls.kinds[cls.kind] = cls
+
+    @classmethod
+    def _read(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if Part not in cls.__bases__ or not isinstance(value, str | Mapping):
+            return super()._read(value, validate)
+        settings = {"kind": value} if isinstance(value, str) else dict(value)
+        if "kind" not in settings:
+            raise ValueError(f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
+        kind = str(settings.pop("kind")).lower()
+        if kind not in cls.kinds:
+            raise unknown("kind", kind, cls.kinds)
+        return cls.kinds[kind].model_validate(settings)
+
+    def table(self) -> dict[str, Any]:
+        return {"kind": self.kind} | super().table()

@@ -1,0 +1,192 @@
+"""The clients' updates for one server step."""
+
+import copy
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedweave.core.linalg import gram_matrices, weighted_rows
+
+PerRow = Tensor | np.ndarray | Sequence[float]
+
+# Beyond this ratio of the terms' lengths to their sum's, float32 would lose digits that matter.
+_SAFE_CANCELLATION = 100.0
+
+
+class Updates:
+    """One row per client: the weights it started from minus the weights it ended with.
+
+    Args:
+        matrix: clients by trainable parameters. float64 stays float64; all else becomes float32.
+        weights: one per row, in any unit. They are stored as shares that sum to 1. Default: equal.
+        groups: the layers, as consecutive slices that cover the columns. Default: one group.
+        scale: multiplies every rule's direction.
+        clients, losses, steps, staleness: one per row.
+        effective_steps: the plain SGD steps that each row amounts to. Default: `steps`.
+    """
+
+    def __init__(
+        self,
+        matrix: Tensor | np.ndarray | Sequence[Sequence[float]],
+        weights: PerRow | None = None,
+        *,
+        groups: Sequence[slice] | None = None,
+        scale: float = 1.0,
+        clients: PerRow | None = None,
+        losses: PerRow | None = None,
+        steps: PerRow | None = None,
+        effective_steps: PerRow | None = None,
+        staleness: PerRow | None = None,
+    ) -> None:
+        self._matrix = _as_matrix(matrix)
+        self._summed_with: Tensor | None = None
+        self._grams: list[np.ndarray] | None = None
+        rows, width = self._matrix.shape
+        self.groups = _checked_groups(groups, width)
+        self.scale = _checked_scale(scale)
+        self.weights = _shares(np.ones(rows) if weights is None else weights, rows)
+        self.clients = _column("clients", range(rows) if clients is None else clients, rows).long()
+        self.staleness = _column("staleness", np.zeros(rows) if staleness is None else staleness, rows).long()
+        self.losses = None if losses is None else _column("losses", losses, rows)
+        self.steps = None if steps is None else _column("steps", steps, rows)
+        self.effective_steps = self.steps if effective_steps is None else _column("steps", effective_steps, rows)
+        self.notes: dict[str, float] = {}
+        """Figures that parts want in this round's history."""
+
+    @classmethod
+    def from_sum(cls, total: Tensor, weights: PerRow, summed_with: PerRow, **columns: Any) -> Self:
+        """Updates of which only `total`, the sum of the rows times `summed_with`, is known."""
+        rows = len(summed_with)
+        mean = total / float(_column("weights", summed_with, rows).sum())
+        updates = cls(mean.expand(rows, -1), weights, **columns)
+        updates._summed_with = _shares(summed_with, rows)
+        return updates
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def matrix(self) -> Tensor:
+        if self._summed_with is not None:
+            raise ValueError("only the sum of the updates was kept; a part that reads rows must declare Need.ROWS")
+        return self._matrix
+
+    def replace(
+        self, *, matrix: Tensor | None = None, weights: PerRow | None = None, scale: float | None = None
+    ) -> Self:
+        """The same clients with other rows, weights or scale."""
+        changed = copy.copy(self)
+        if matrix is not None:
+            if matrix.shape != self.matrix.shape:
+                raise ValueError(f"the new matrix must have shape {tuple(self.matrix.shape)}, not {tuple(matrix.shape)}")
+            changed._matrix, changed._grams = _as_matrix(matrix), None
+        if weights is not None:
+            changed.weights = _shares(weights, len(self))
+        if scale is not None:
+            changed.scale = _checked_scale(scale)
+        return changed
+
+    def without_weightless(self) -> Self:
+        """These updates without the rows of weight zero."""
+        keep = self.weights > 0
+        if keep.all():
+            return self
+        changed = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(changed, name, value[keep])
+        changed._grams = self._grams and [gram[np.ix_(keep.numpy(), keep.numpy())] for gram in self._grams]
+        return changed
+
+    def mean(self) -> Tensor:
+        """The weighted mean of the rows, before `scale`."""
+        if self._summed_with is None:
+            return self.combine(self.weights.numpy())
+        if not torch.allclose(self.weights, self._summed_with, rtol=1e-9, atol=0):
+            raise ValueError("the rows were summed with other weights; a stage that sets them must declare Need.ROWS")
+        return self._matrix[0]
+
+    def grams(self) -> list[np.ndarray]:
+        """Per group, the rows' inner products in float64. Their sum is the whole model's Gram matrix."""
+        if self._grams is None:
+            self._grams = self._finite(gram_matrices(self.matrix.numpy(), self.groups))
+        return self._grams
+
+    def products(self, vector: Tensor) -> list[np.ndarray]:
+        """Per group, the inner products of `vector` with each row and, last, with itself, in float64.
+
+        Ask for these before `grams`, and one pass over the matrix gives both.
+        """
+        if vector.shape != self.matrix.shape[1:]:
+            raise ValueError(f"expected a vector of {self.matrix.shape[1]} values, not shape {tuple(vector.shape)}")
+        bordered = self._finite(gram_matrices(self.matrix.numpy(), self.groups, vector.detach().numpy()))
+        self._grams = [gram[:-1, :-1] for gram in bordered]
+        return [gram[-1] for gram in bordered]
+
+    def combine(self, coefficients: np.ndarray) -> Tensor:
+        """The sum of the rows times `coefficients`: one per row, or one such list per group."""
+        matrix = self.matrix.numpy()
+        per_group = list(np.broadcast_to(np.asarray(coefficients, np.float64), (len(self.groups), len(self))))
+        for at, factors in enumerate(per_group):
+            if not self._cancels(factors, at):
+                per_group[at] = factors.astype(matrix.dtype)
+        return torch.from_numpy(weighted_rows(matrix, self.groups, per_group))
+
+    def _cancels(self, factors: np.ndarray, group: int) -> bool:
+        if np.abs(factors).max() > np.finfo(np.float32).max:
+            return True
+        if self._grams is None:
+            return False
+        gram = self._grams[group]
+        return (np.abs(factors) @ np.sqrt(gram.diagonal())) ** 2 > _SAFE_CANCELLATION**2 * (factors @ gram @ factors)
+
+    def _finite(self, grams: list[np.ndarray]) -> list[np.ndarray]:
+        bad = ~np.isfinite(sum(gram.diagonal() for gram in grams))
+        if bad[: len(self)].any():
+            raise ValueError(f"the updates of clients {self.clients[bad[: len(self)]].tolist()} are not finite")
+        if bad.any():
+            raise ValueError("the vector to compare the updates with is not finite")
+        return grams
+
+
+def _as_matrix(values: Any) -> Tensor:
+    matrix = torch.as_tensor(values).detach()
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise ValueError(f"updates must be a matrix of clients by parameters, not of shape {tuple(matrix.shape)}")
+    return matrix if matrix.dtype == torch.float64 else matrix.float()
+
+
+def _column(name: str, values: PerRow, rows: int) -> Tensor:
+    column = torch.as_tensor(values, dtype=torch.float64).detach()
+    if column.shape != (rows,):
+        raise ValueError(f"{name} must hold one value for each of {rows} rows, not shape {tuple(column.shape)}")
+    return column
+
+
+def _shares(values: PerRow, rows: int) -> Tensor:
+    weights = _column("weights", values, rows)
+    if not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
+        raise ValueError(f"weights must be finite, not negative and not all zero, but are {weights.numpy()}")
+    return weights / weights.sum()
+
+
+def _checked_scale(scale: float) -> float:
+    if not 0 <= scale < math.inf:
+        raise ValueError(f"scale must be finite and not negative, but is {scale}")
+    return float(scale)
+
+
+def _checked_groups(groups: Sequence[slice] | None, width: int) -> tuple[slice, ...]:
+    if groups is None:
+        return (slice(0, width),)
+    edges = [0, *(group.indices(width)[1] for group in groups)]
+    spans = list(pairwise(edges))
+    consecutive = all(a < b and group.indices(width) == (a, b, 1) for group, (a, b) in zip(groups, spans, strict=True))
+    if not consecutive or edges[-1] != width:
+        raise ValueError(f"groups must be consecutive slices that cover all {width} columns, but are {list(groups)}")
+    return tuple(slice(*span) for span in spans)

@@ -1,0 +1,75 @@
+"""What a local program works with: a few operations on flat vectors, which every engine path provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple, NewType
+
+import numpy as np
+from torch import Tensor
+
+Vector = NewType("Vector", int)
+"""A handle to one value per trainable parameter. It is not a tensor, because operations may be deferred."""
+
+
+class Batch(NamedTuple):
+    """Rows `first` to `first + size` of the client's shuffled epoch number `epoch`."""
+
+    epoch: int
+    first: int
+    size: int
+
+
+class Workspace(ABC):
+    """One client's turn. The program leaves its result in `weights`."""
+
+    start = Vector(0)
+    """The weights that the client received. Read-only."""
+    weights = Vector(1)
+    """The weights being trained, at first equal to `start`."""
+    client: int
+    version: int
+    """The server's steps before this turn."""
+    steps: int
+    """The batches that `batches` has yielded."""
+    effective_steps: float | None
+    """A program sets this where its steps do not each count as one of plain SGD."""
+
+    @abstractmethod
+    def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
+        """The client's rows, shuffled anew for each epoch. A size of `None` takes all rows at once."""
+
+    @abstractmethod
+    def zeros(self) -> Vector:
+        """A new vector, valid until the turn ends. Make it once, outside the loop."""
+
+    @abstractmethod
+    def descend(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
+        """Subtract `lr` times the loss's gradient at `weights` from `into`, which may be `weights` itself."""
+
+    @abstractmethod
+    def blend(self, into: Vector, a: float, x: Vector, b: float = 0.0, y: Vector | None = None) -> None:
+        """Set `into` to `a * x + b * y`."""
+
+    @abstractmethod
+    def add_reached(self, into: Vector, a: float, x: Vector) -> None:
+        """Add `a * x` to `into`, but only for the parameters that the last gradient reached."""
+
+    @abstractmethod
+    def reached(self) -> list[bool]:
+        """For each of `parameters`, whether the last gradient depended on it."""
+
+    @abstractmethod
+    def total_loss(self) -> float:
+        """The sum, over this turn's calls of `descend`, of the batch's mean loss times its size."""
+
+    @abstractmethod
+    def tensor(self, vector: Vector) -> Tensor:
+        """The vector's memory, to read or write until the turn ends. Operations are no longer deferred after this."""
+
+    @abstractmethod
+    def parameters(self, vector: Vector) -> list[Tensor]:
+        """`tensor(vector)` as views in the shapes of the model's trainable parameters."""
+
+    @abstractmethod
+    def random(self, purpose: str) -> np.random.Generator:
+        """A generator that depends only on the run's seed, this turn and `purpose`."""

@@ -1,0 +1,1 @@
+"""Data sources, and their division among clients."""

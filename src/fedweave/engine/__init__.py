@@ -1,0 +1,1 @@
+"""Trains and evaluates cohorts of clients on all cores."""

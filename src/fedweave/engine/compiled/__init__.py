@@ -1,0 +1,1 @@
+"""The compiled path: a model's calls, lowered to a list of kernel instructions."""

@@ -1,0 +1,1 @@
+"""Local programs: what a client does with the model."""

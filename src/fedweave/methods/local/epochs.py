@@ -1,0 +1,32 @@
+"""What local programs that pass over a client's data have in common."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from fedweave.core.parts import LocalProgram
+from fedweave.core.workspace import Batch, Vector, Workspace
+
+
+class LocalEpochs(LocalProgram):
+    """Shuffled passes over the client's rows."""
+
+    lr: float = Field(default=0.05, gt=0, description="The local learning rate.")
+    lr_decay: float = Field(default=1.0, gt=0, le=1, description="Multiplies the rate after every round.")
+    batch_size: PositiveInt | Literal["full"] = Field(default=20, description='Rows per step, or `"full"` for all.')
+    epochs: int = Field(default=1, ge=1, description="Passes over the client's rows per turn.")
+    proximal: float = Field(default=0.0, ge=0, description="FedProx's μ: adds `μ/2 ‖w - w_global‖²` to the loss.")
+
+    def rate(self, work: Workspace) -> float:
+        return self.lr * self.lr_decay**work.version
+
+    def batches(self, work: Workspace) -> Iterator[Batch]:
+        return work.batches(None if self.batch_size == "full" else self.batch_size, self.epochs)
+
+    def add_gradient(self, work: Workspace, batch: Batch, into: Vector) -> None:
+        """Add the gradient of the local objective at `work.weights` to `into`."""
+        work.descend(work.weights, batch, -1.0, into)
+        if self.proximal:
+            work.blend(into, 1.0, into, self.proximal, work.weights)
+            work.blend(into, 1.0, into, -self.proximal, work.start)

@@ -1,0 +1,27 @@
+"""A federated method as a list of parts."""
+
+from pydantic import Field
+
+from fedweave.core.parts import LocalProgram, Pipeline, Rule, Schedule, ServerOptimizer, Stage
+from fedweave.core.settings import Settings
+from fedweave.methods.local.sgd import LocalSgd
+from fedweave.methods.optimizers import ServerSgd
+from fedweave.methods.rules.mean import Mean
+from fedweave.methods.schedules.sync import Sync
+
+
+class Method(Settings):
+    """Schedule, local program, stages, rule and server optimizer. With no arguments it is FedAvg."""
+
+    schedule: Schedule = Field(default_factory=Sync)
+    local: LocalProgram = Field(default_factory=LocalSgd)
+    stages: tuple[Stage, ...] = ()
+    rule: Rule = Field(default_factory=Mean)
+    server: ServerOptimizer | None = None
+    """Default: a plain step at the rule's own rate."""
+    privacy: None = None
+    """No privacy mechanism is available, so only `None` is accepted."""
+
+    def pipeline(self) -> Pipeline:
+        server = self.server or ServerSgd(lr=self.rule.server_lr)
+        return Pipeline(self.schedule, self.local, self.stages, self.rule, server)

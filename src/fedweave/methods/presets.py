@@ -1,0 +1,35 @@
+"""Published methods, by name."""
+
+from typing import NamedTuple
+
+from fedweave.core.errors import unknown
+from fedweave.methods.local.sgd import LocalSgd
+from fedweave.methods.method import Method
+from fedweave.methods.optimizers import ServerAdagrad, ServerAdam, ServerSgd, ServerYogi
+from fedweave.methods.rules.craft import Craft
+from fedweave.methods.stages.nova import FedNova
+
+
+class Preset(NamedTuple):
+    about: str
+    method: Method
+
+
+PRESETS = {
+    "fedavg": Preset("The size-weighted mean", Method()),
+    "fedavgm": Preset("The mean, with server momentum", Method(server=ServerSgd(momentum=0.9))),
+    "fedadam": Preset("The mean, with Adam on the server", Method(server=ServerAdam())),
+    "fedadagrad": Preset("The mean, with Adagrad on the server", Method(server=ServerAdagrad())),
+    "fedyogi": Preset("The mean, with Yogi on the server", Method(server=ServerYogi())),
+    "fedprox": Preset("Clients are pulled toward the global model", Method(local=LocalSgd(proximal=0.01))),
+    "fednova": Preset("Updates are normalised by their local steps", Method(stages=(FedNova(),))),
+    "craft": Preset("A step that makes progress for every client", Method(rule=Craft())),
+    "craft-paper": Preset("CRAFT as published", Method(rule=Craft(constraints="equality", step="unit"))),
+}
+
+
+def preset(name: str) -> Method:
+    """The method that a preset's name stands for."""
+    if name.lower() not in PRESETS:
+        raise unknown("method", name, PRESETS)
+    return PRESETS[name.lower()].method

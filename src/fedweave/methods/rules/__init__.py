@@ -1,0 +1,1 @@
+"""Rules: from the clients' updates to one direction."""

@@ -1,0 +1,1 @@
+"""Schedules: who trains, and when the server steps."""

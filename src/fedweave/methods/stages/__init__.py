@@ -1,0 +1,1 @@
+"""Stages: corrections and new weights for updates, before the rule."""
