@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 Item = TypeVar("Item")
 
+_POLL_SECONDS = 0.02
 _CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
 
 
@@ -30,13 +31,18 @@ class Cores:
         self.count = count
         self._pool = pool
 
-    def share(self, work: Callable[[int, Item], None], items: Sequence[Item], lanes: Sequence[int] = ()) -> None:
-        """Call `work(lane, item)` for every item, in order, on whichever of `lanes` (default: all) is free."""
-        waiting = deque(items)
+    def share(
+        self, work: Callable[[int, Item], None], items: Sequence[Item], ready: Callable[[int], bool] | None = None
+    ) -> None:
+        """Call `work(lane, item)` for every item, in order, on whichever lane is free and `ready`."""
+        waiting, drained = deque(items), threading.Event()
 
         def drain(lane: int) -> None:
             try:
-                while True:
+                while waiting:
+                    if lane and ready and not ready(lane):
+                        drained.wait(_POLL_SECONDS)
+                        continue
                     try:
                         item = waiting.popleft()
                     except IndexError:
@@ -44,11 +50,10 @@ class Cores:
                     work(lane, item)
             finally:
                 waiting.clear()  # after an error or Ctrl-C, the other lanes stop too
+                drained.set()
 
-        first, *others = (lanes or range(self.count))[: max(len(items), 1)]
-        helpers = [self._pool.submit(drain, lane) for lane in others]
-        drain(first)
-        wait(helpers)
+        helpers = [self._pool.submit(drain, lane) for lane in range(1, min(self.count, len(items)))]
+        drain(0)
         for helper in helpers:
             helper.result()
 

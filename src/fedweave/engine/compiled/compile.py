@@ -1,0 +1,98 @@
+"""Deciding whether a job can take the compiled path, by compiling it and checking it against autograd."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fedweave.core.flat import FlatView, Snapshot, copy_model
+from fedweave.core.randomness import borrowed_globals
+from fedweave.engine.clients import TensorRows
+from fedweave.engine.compiled.builder import Unsupported, require
+from fedweave.engine.compiled.layers.elementwise import DROPOUTS
+from fedweave.engine.compiled.plan import Plan
+from fedweave.engine.compiled.tape import Arena, Tape
+from fedweave.engine.compiled.trace import trace
+from fedweave.engine.compiled.worker import Plans
+from fedweave.engine.job import Job
+
+_OUTPUT_TOLERANCE = 1e-3
+# Rounding tips a few of a deep network's ReLUs the other way, and each moves a layer's gradient by up to 1%.
+_GRADIENT_TOLERANCE = 0.03
+_TRIES = 3
+
+
+def compile_job(job: Job) -> Plans:
+    """Raises `Unsupported`, with the reason, where the job must take the general path."""
+    populations = [clients for clients in (job.train, job.test) if clients]
+    in_memory = all(isinstance(rows, TensorRows) for clients in populations for rows in clients.rows)
+    require(in_memory, "the data is a Dataset that computes its rows")
+    _, x, _ = job.train.first_rows(1)
+    require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
+    require(not job.loss_is_random, "the loss draws random numbers")
+    model, shape = copy_model(job.model, share_frozen=True), tuple(x.shape[1:])
+    return Plans(compile_model(model, job.view, shape, True), job.test and compile_model(model, job.view, shape, False))
+
+
+def compile_model(model: nn.Module, view: FlatView, shape: tuple[int, ...], training: bool) -> Plan:
+    """A checked plan for rows of `shape`. It overwrites the model's trainable parameters."""
+    with borrowed_globals():
+        try:
+            plan = Plan(trace(model, shape, training), model, view, training)
+            for _ in range(_TRIES):
+                output_error, gradient_error = errors_against_autograd(plan, model, view, shape)
+                if output_error <= _OUTPUT_TOLERANCE and gradient_error <= _GRADIENT_TOLERANCE:
+                    return plan
+        except Unsupported:
+            raise
+        except Exception as error:  # a call in a form that its layer does not take, or a model that resists tracing
+            raise Unsupported(f"it could not be compiled ({type(error).__name__}: {error})") from error
+    raise Unsupported("the kernels' result differs from autograd's")
+
+
+def errors_against_autograd(plan: Plan, model: nn.Module, view: FlatView, shape: tuple[int, ...]) -> tuple[float, float]:
+    """The relative error of the output, and of the worst parameter's gradient, on one random batch."""
+    rows, tape, arena = min(plan.capacity, 3), Tape(), Arena(plan)
+    weights = view.read(model).weights
+    weights += 0.01 * torch.randn_like(weights)  # a layer that starts at zero would hide all before it
+    view.write(Snapshot(weights, {}), model)
+    x, order, found = torch.randn(rows, *shape, dtype=torch.float32), np.arange(rows), torch.zeros_like(weights)
+    memory = arena.address, weights.data_ptr(), found.data_ptr(), x.data_ptr()
+    tape.eager = True
+    tape.add(plan.prepare, *memory)
+    tape.add(plan.forward, *memory, order=order.ctypes.data, rows=rows)
+    with torch.enable_grad(), _SameDropout(arena.rows(mask.buffer.values, rows, mask.index) for mask in plan.masks):
+        output = model(x.clone())
+    output_error = _error(arena.rows(plan.output.values, rows, plan.output_shape), output.detach(), 0.0)
+    if not plan.output.learns:
+        return output_error, 0.0
+    step = arena.rows(plan.output_step, rows, plan.output_shape).normal_()
+    expected = torch.autograd.grad(output, view.parameters(model), step.clone(), materialize_grads=True)
+    tape.add(plan.backward, *memory, rows=rows)
+    tape.add(plan.finish, *memory)
+    # Some gradients are pure rounding, such as that of a bias before a normalisation.
+    floor = 1e-2 * max(float(gradient.norm()) for gradient in expected)
+    return output_error, float(np.max([_error(*pair, floor) for pair in zip(view.split(found), expected, strict=True)]))
+
+
+def _error(found: Tensor, expected: Tensor, floor: float) -> float:
+    return float(found.dist(expected)) / max(float(expected.norm()), floor, 1e-30)
+
+
+class _SameDropout(TorchFunctionMode):
+    """Makes torch use the masks that the kernels drew."""
+
+    def __init__(self, masks: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._masks = iter(list(masks))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in DROPOUTS and kwargs["training"] and kwargs["p"]:
+            return (Tensor.mul_ if kwargs["inplace"] else Tensor.mul)(args[0], next(self._masks))
+        return func(*args, **kwargs)

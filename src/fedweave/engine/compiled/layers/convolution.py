@@ -1,0 +1,144 @@
+"""2-D convolutions, as products over tables of offsets into an image stored channels last."""
+
+from typing import Any
+
+import numpy as np
+from torch.nn import functional as F
+
+from fedweave.engine.compiled.assembly import Region, per_row, table
+from fedweave.engine.compiled.builder import Builder, Parameter, Value, image
+from fedweave.engine.compiled.layers.product import each_row, fixed, product
+from fedweave.engine.compiled.layers.registry import lowers, pair
+from fedweave.engine.kernels.moves import transpose_kernel
+from fedweave.engine.kernels.vectors import add_rows, clear
+
+
+@lowers(F.conv2d)
+def conv2d(
+    builder: Builder,
+    input: Value,
+    weight: Parameter,
+    bias: Parameter | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    return _Convolution(builder, input, weight, bias, pair(stride), padding, pair(dilation), groups).result
+
+
+class _Convolution:
+    """A *tap* is one (row, column, channel) of the kernel; a *pixel* is where a patch starts in the padded image."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        input: Value,
+        weight: Parameter,
+        bias: Parameter | None,
+        stride: tuple[int, int],
+        padding: Any,
+        dilation: tuple[int, int],
+        groups: int,
+    ) -> None:
+        filters, group_channels, *kernel = weight.shape
+        self.builder, self.weight, self.bias, self.filters = builder, weight, builder.or_filled(bias, filters), filters
+        spans = [(size - 1) * gap for size, gap in zip(kernel, dilation, strict=True)]
+        margins = _margins(padding, spans)
+        self.x = builder.channels_last(input, margins)
+        sides = [side + sum(margin) for side, margin in zip(input.shape[1:], margins, strict=True)]
+        places = np.arange(self.x.size).reshape(*sides, -1)
+        self.pixels = places[: sides[0] - spans[0] : stride[0], : sides[1] - spans[1] : stride[1], 0]
+        self.taps = places[: spans[0] + 1 : dilation[0], : spans[1] + 1 : dilation[1], :group_channels]
+        self.group_filters = filters // groups
+        self.groups = [(group * group_channels, group * self.group_filters) for group in range(groups)]
+        self.out = builder.buffer(self.pixels.size * filters, self.x, weight, self.bias)
+        self.result = image(self.out, filters, *self.pixels.shape)
+
+        # Each weight is used at every pixel, so turning the weights to [tap, filter] once per batch is cheap.
+        self.by_tap = builder.scratch(weight.values.size)
+        self.tap_rows = np.arange(self.taps.size).reshape(self.taps.shape).transpose(2, 0, 1).ravel() * filters
+        self.filter_rows = np.arange(filters) * self.taps.size
+        with builder.writing(builder.prepare):
+            self._transpose(self.by_tap, self.tap_rows, weight.values, self.filter_rows)
+        self._forward()
+        builder.on_backward(self.out)(self._backward)
+
+    def _forward(self) -> None:
+        builder = self.builder
+        self.x_pixels = each_row(builder, self.x.size, self.pixels)
+        self.out_pixels = each_row(builder, self.out.size, np.arange(self.pixels.size) * self.filters)
+        for channel, first in self.groups:
+            product(
+                builder,
+                (self.out.values.part(first), self.out_pixels),
+                (self.x.values.part(channel), self.x_pixels, fixed(self.taps)),
+                (self.by_tap.part(first), self.filters),
+                self.group_filters,
+                self.bias.values.part(first),
+            )
+
+    def _backward(self) -> None:
+        step = self.builder.step(self.out)
+        if self.x.learns:
+            self._step_input(step)
+        if self.weight.step:
+            self._step_weight(step, self.weight.step)
+        if self.bias.step:
+            self.builder.run(add_rows, out=self.bias.step, width=self.filters, x=step, rows=per_row(self.pixels.size))
+
+    def _step_input(self, step: Region) -> None:
+        """Each pixel adds to its patch, one unbroken run of taps at a time."""
+        builder, taps = self.builder, self.taps.ravel()
+        by_filter = builder.scratch(self.weight.values.size)
+        with builder.writing(builder.prepare):
+            self._transpose(by_filter, self.filter_rows, self.by_tap, np.sort(self.tap_rows))
+        # Down the columns, neighbouring pixels' runs do not overlap, so their stores do not wait on each other.
+        x_pixels = each_row(builder, self.x.size, self.pixels.T)
+        out_pixels = each_row(builder, self.out.size, self.result.index[0].T)
+        x_step, starts = builder.step(self.x), [0, *np.flatnonzero(np.diff(taps) != 1) + 1]
+        for channel, first in self.groups:
+            for start, stop in zip(starts, [*starts[1:], len(taps)], strict=True):
+                product(
+                    builder,
+                    (x_step.part(channel + taps[start]), x_pixels),
+                    (step.part(first), out_pixels, fixed(np.arange(self.group_filters))),
+                    (by_filter.part(first * len(taps) + start), len(taps)),
+                    int(stop - start),
+                )
+
+    def _step_weight(self, step: Region, weight_step: Region) -> None:
+        builder = self.builder
+        by_tap = builder.scratch(weight_step.size)
+        with builder.writing(builder.prepare):
+            builder.run(clear, out=by_tap, size=by_tap.size)
+        for channel, first in self.groups:
+            product(
+                builder,
+                (by_tap.part(first), fixed(np.sort(self.tap_rows))),
+                (self.x.values.part(channel), fixed(self.taps), self.x_pixels),
+                (step.part(first), self.filters),
+                self.group_filters,
+            )
+        with builder.writing(builder.finish):
+            self._transpose(weight_step, self.filter_rows, by_tap, self.tap_rows, adds=True)
+
+    def _transpose(
+        self, out: Region, out_rows: np.ndarray, source: Region, source_rows: np.ndarray, adds: bool = False
+    ) -> None:
+        height, width = len(source_rows), len(out_rows)
+        self.builder.run(
+            transpose_kernel(adds),
+            out=out.part(0, out_rows.max() + height),
+            out_rows=table(out_rows),
+            source=source.part(0, source_rows.max() + width),
+            source_rows=table(source_rows),
+            height=height,
+            width=width,
+        )
+
+
+def _margins(padding: Any, spans: list[int]) -> tuple[tuple[int, int], ...]:
+    if padding == "same":
+        return tuple((span // 2, span - span // 2) for span in spans)
+    return tuple((size, size) for size in pair(0 if padding == "valid" else padding))

@@ -1,0 +1,69 @@
+"""One core's queue of kernel programs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedweave.engine.compiled.assembly import Program, Region
+from fedweave.engine.compiled.plan import Plan
+from fedweave.engine.kernels.machine import FRAME, frame_runner
+
+_LONGEST = 64  # frames; Ctrl-C is noticed only between runs
+
+
+class Tape:
+    """Queues frames, so that a client's whole turn takes one release of the GIL.
+
+    Frames hold bare addresses: the caller keeps that memory alive until `flush`.
+    """
+
+    def __init__(self) -> None:
+        self.eager = False
+        self._frames: list[bytes] = []
+        self._run = frame_runner()
+
+    def add(
+        self,
+        program: Program,
+        arena: int = 0,
+        weights: int = 0,
+        into: int = 0,
+        inputs: int = 0,
+        labels: int = 0,
+        order: int = 0,
+        rows: int = 0,
+        seed: int = 0,
+        result: int = 0,
+        scale: float = 0.0,
+        other_scale: float = 0.0,
+    ) -> None:
+        if not program.instructions:
+            return
+        address = program.address
+        self._frames.append(
+            FRAME.pack(address, arena, weights, into, inputs, labels, order, rows, seed, result, scale, other_scale)
+        )
+        if self.eager or len(self._frames) >= _LONGEST:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._frames:
+            frames, self._frames = self._frames, []
+            self._run(b"".join(frames), len(frames))
+
+    def discard(self) -> None:
+        self._frames = []
+
+
+class Arena:
+    """One core's memory for a plan's activations."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._memory = torch.zeros(plan.arena_size, dtype=torch.float32)
+        self.address = self._memory.data_ptr()
+
+    def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> Tensor:
+        """The first `count` rows of a buffer: a view of the given shape, or a copy through a value's index."""
+        shape = index if isinstance(index, tuple) else (index.size,)
+        rows = self._memory[region.start // 4 :][: count * int(np.prod(shape))].view(count, *shape)
+        return rows if isinstance(index, tuple) else rows[:, torch.from_numpy(index.copy())]

@@ -1,0 +1,218 @@
+"""The worker that runs kernel programs."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedweave.core.flat import Snapshot
+from fedweave.core.messages import Report, Task
+from fedweave.core.workspace import Batch, Vector
+from fedweave.engine.clients import Rows, TensorRows
+from fedweave.engine.compiled.assembly import Operand, Program, instruction
+from fedweave.engine.compiled.plan import Plan
+from fedweave.engine.compiled.tape import Arena, Tape
+from fedweave.engine.job import Job
+from fedweave.engine.kernels import vectors
+from fedweave.engine.kernels.machine import Kernel, Register
+from fedweave.engine.scoring import SCORE_COLUMNS, score
+from fedweave.engine.worker import Worker
+
+_SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
+_SEED_MASK = 2**63 - 1
+
+_VECTOR_REGISTERS = {
+    "out": Register.INTO,
+    "size": Register.ROWS,
+    "a": Register.SCALE,
+    "x": Register.WEIGHTS,
+    "b": Register.OTHER_SCALE,
+    "y": Register.INPUTS,
+    "squared_norm": Register.RESULT,
+}
+
+
+@cache
+def _vector_program(kernel: Kernel) -> Program:
+    return Program([instruction(kernel, **{name: Operand(_VECTOR_REGISTERS[name]) for name in kernel.parameters})])
+
+
+class Plans(NamedTuple):
+    train: Plan
+    test: Plan | None
+
+
+class CompiledWorker(Worker):
+    """Queues a turn's operations, and runs them when a result is needed.
+
+    Cross-entropy has a kernel. Any other loss runs in autograd, between the kernels' forward and backward.
+    """
+
+    def __init__(self, job: Job, plans: Plans) -> None:
+        super().__init__(job)
+        self._plan, self._test_plan = plans
+        self._tape, self._arena = Tape(), Arena(self._plan)
+        self._addresses = {Vector(at): tensor.data_ptr() for at, tensor in enumerate(self.tensors)}
+        self._results = np.zeros(3)  # the turn's loss and right answers; a squared norm
+        self._results_at = self._results.ctypes.data
+        self._steady = self._allocate()
+        self._order_addresses: list[int] = []
+        self._seed = self._x = self._y = 0
+        self._spans = self.reached_spans()
+
+    def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
+        try:
+            return super().train(tasks, out)
+        finally:
+            self._tape.discard()  # after an error, queued frames may point to freed memory
+
+    def begin(self, task: Task) -> None:
+        self._tape.eager = False
+        super().begin(task)
+        self._x, self._y = _addresses(self.rows)
+        self._seed, self._order_addresses, self._results[0] = task.seed, [], 0
+
+    def bind(self, vector: Vector, tensor: Tensor) -> None:
+        self._addresses[vector] = self._address(tensor)
+        super().bind(vector, tensor)
+
+    def _address(self, vector: Tensor) -> int:
+        if vector.dtype != torch.float32 or vector.shape != (self.job.view.size,) or not vector.is_contiguous():
+            raise ValueError(f"expected {self.job.view.size} adjacent float32 values, not {vector.dtype} {vector.shape}")
+        return vector.data_ptr()
+
+    def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
+        plan, add, arena = self._plan, self._tape.add, self._arena.address
+        source, target = self._addresses[weights], self._addresses[into]
+        while len(self._order_addresses) < len(self.orders):
+            self._order_addresses.append(self.orders[len(self._order_addresses)].ctypes.data)
+        order = self._order_addresses[batch.epoch] + 8 * batch.first
+        if source == target and (batch.size > plan.capacity or plan.reuses_weights):
+            # An early update would change weights that the rest of the batch has yet to read.
+            source = self._steady.data_ptr()
+            add(_vector_program(vectors.scale), weights=target, into=source, rows=self.job.view.size, scale=1.0)
+        add(plan.prepare, arena, source)
+        if self.job.classifies:
+            for first, rows in _passes(batch.size, plan.capacity):
+                at, seed, scale = order + 8 * first, self._next_seed(), -lr / batch.size
+                add(plan.classify, arena, source, target, self._x, self._y, at, rows, seed, self._results_at, scale)
+        else:
+            self._step_with_autograd(source, target, batch, order, lr)
+        add(plan.finish, arena, source, target)
+
+    def _step_with_autograd(self, source: int, target: int, batch: Batch, order: int, lr: float) -> None:
+        plan, tape, arena = self._plan, self._tape, self._arena
+        passes = [(first, rows, self._next_seed()) for first, rows in _passes(batch.size, plan.capacity)]
+
+        def forward(first: int, rows: int, seed: int) -> Tensor:
+            return self._forward(plan, arena, source, self._x, order + 8 * first, rows, seed)
+
+        output = torch.cat([forward(*each).clone() for each in passes]).requires_grad_()
+        assert isinstance(self.rows, TensorRows)
+        labels = self.rows.y[torch.from_numpy(self.orders[batch.epoch][batch.first : batch.first + batch.size])]
+        with torch.enable_grad():
+            loss = self.job.loss(output.clone(), labels)  # a copy, which the loss may change in place
+        [gradient] = torch.autograd.grad(loss, output)
+        self._results[0] += loss.item() * batch.size
+        for first, rows, seed in reversed(passes):
+            if first + rows < batch.size:  # only the last pass's activations are still there
+                forward(first, rows, seed)
+            torch.mul(gradient[first : first + rows], -lr, out=arena.rows(plan.output_step, rows, plan.output_shape))
+            tape.add(plan.backward, arena.address, source, target, rows=rows)
+
+    def _forward(self, plan: Plan, arena: Arena, weights: int, x: int, order: int, rows: int, seed: int) -> Tensor:
+        self._tape.add(plan.forward, arena.address, weights, inputs=x, order=order, rows=rows, seed=seed)
+        self._tape.flush()
+        return arena.rows(plan.output.values, rows, plan.output_shape)
+
+    def _next_seed(self) -> int:
+        self._seed = (self._seed + _SEED_STRIDE) & _SEED_MASK
+        return self._seed
+
+    def _apply(self, kernel: Kernel, into: Vector, a: float, x: Vector, b: float, y: Vector, span: slice) -> None:
+        self.check_writable(into)
+        at, skip = self._addresses, 4 * span.start
+        out, first, second, size = at[into] + skip, at[x] + skip, at[y] + skip, span.stop - span.start
+        self._tape.add(_vector_program(kernel), 0, first, out, second, 0, 0, size, 0, self._results_at + 16, a, b)
+
+    @cached_property
+    def _all(self) -> slice:
+        return slice(0, self.job.view.size)
+
+    def blend(self, into: Vector, a: float, x: Vector, b: float = 0.0, y: Vector | None = None) -> None:
+        self._apply(vectors.scale if y is None else vectors.blend, into, a, x, b, x if y is None else y, self._all)
+
+    def add_reached(self, into: Vector, a: float, x: Vector) -> None:
+        for span in self._spans:
+            self._apply(vectors.blend, into, a, x, 1.0, into, span)
+
+    def clear(self, vector: Vector) -> None:
+        self._apply(vectors.clear, vector, 0.0, vector, 0.0, vector, self._all)
+
+    def subtract(self, into: Vector, x: Vector, y: Vector) -> float:
+        self._apply(vectors.subtract_and_measure, into, 0.0, x, 0.0, y, self._all)
+        self._tape.flush()
+        return math.sqrt(self._results[2])
+
+    def reached(self) -> list[bool]:
+        return self._plan.reached
+
+    def total_loss(self) -> float:
+        self._tape.flush()
+        return float(self._results[0])
+
+    def tensor(self, vector: Vector) -> Tensor:
+        self._tape.flush()
+        self._tape.eager = True
+        return self.tensors[vector].detach()  # an alias, so that nothing can swap the memory under the kernels
+
+    def settle(self) -> None:
+        self._tape.flush()
+
+    @cached_property
+    def _test_arena(self) -> Arena:
+        assert self._test_plan
+        return Arena(self._test_plan)
+
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
+        plan, test, tape, arena = self._test_plan, self.job.test, self._tape, self._test_arena
+        assert plan and test
+        sizes = test.sizes[clients]
+        scores, in_order = np.zeros((len(clients), SCORE_COLUMNS)), np.arange(sizes.max(), dtype=np.int64)
+        weights, order, results = self._address(model.weights), in_order.ctypes.data, scores.ctypes.data
+        tape.eager, self._seed = False, seed
+        try:
+            tape.add(plan.prepare, arena.address, weights)
+            for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
+                rows, result = test.rows[client], results + at * scores.strides[0]
+                x, y = _addresses(rows)
+                passes = [(order + 8 * first, count, self._next_seed()) for first, count in _passes(size, plan.capacity)]
+                if self.job.classifies:
+                    for each in passes:
+                        tape.add(plan.classify, arena.address, weights, 0, x, y, *each, result)
+                    scores[at, 2] = size
+                else:
+                    assert isinstance(rows, TensorRows)
+                    output = torch.cat([self._forward(plan, arena, weights, x, *each).clone() for each in passes])
+                    with torch.no_grad():
+                        scores[at] = score(output, rows.y.clone(), self.job.loss)
+            tape.flush()
+        finally:
+            tape.discard()
+        return scores
+
+
+def _addresses(rows: Rows) -> tuple[int, int]:
+    assert isinstance(rows, TensorRows)
+    return rows.x.data_ptr(), rows.y.data_ptr()
+
+
+@cache
+def _passes(rows: int, capacity: int) -> list[tuple[int, int]]:
+    """(first row, rows) for as few passes as hold a batch, all of about one size."""
+    size = -(-rows // -(-rows // capacity))
+    return [(first, min(size, rows - first)) for first in range(0, rows, size)]

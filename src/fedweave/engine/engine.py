@@ -1,0 +1,103 @@
+"""The engine: chooses a path, and shares cohorts among its workers."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from fedweave.core.cores import TreeSum, use_cores
+from fedweave.core.flat import Snapshot
+from fedweave.core.messages import Delivery, Report, Task
+from fedweave.core.randomness import derive
+from fedweave.engine.compiled.builder import Unsupported
+from fedweave.engine.compiled.team import CompiledTeam
+from fedweave.engine.general.team import GeneralTeam
+from fedweave.engine.job import Job
+from fedweave.engine.recycler import Recycler
+from fedweave.engine.scoring import SCORE_COLUMNS
+
+Path = Literal["auto", "compiled", "general"]
+
+_CHUNKS = 24
+_LARGEST_CHUNK = 1024  # rows, unless one client has more
+
+
+class Choice(NamedTuple):
+    """Which path the engine took, and why."""
+
+    path: Literal["compiled", "general"]
+    reason: str
+
+
+class Engine:
+    """Trains and evaluates clients. Its results depend on the path, but not on the number of cores."""
+
+    def __init__(self, job: Job, path: Path = "auto") -> None:
+        self._job = job
+        self._memory = Recycler(job.view.dtype)
+        self._team, self.choice = _choose(job, path)
+
+    def train(self, tasks: Sequence[Task]) -> Delivery:
+        """The tasks' updates as rows, or only their sum if the method needs no more."""
+        order, chunks = _chunks(self._job.train.sizes[[task.client for task in tasks]])
+        tasks, size = [tasks[at] for at in order], self._job.view.size
+        reports: list[Report] = [None] * len(tasks)  # type: ignore[list-item]
+        matrix = self._memory.take(len(tasks) * size).reshape(-1, size) if self._job.pipeline.keeps_rows else None
+        summed = TreeSum(len(chunks))
+
+        def train_chunk(lane: int, number: int) -> None:
+            chunk = chunks[number]
+            out = self._memory.take(size) if matrix is None else matrix[chunk]
+            reports[chunk] = self._team.run(lane, lambda worker: worker.train(tasks[chunk], torch.from_numpy(out)))
+            if matrix is None:
+                summed.add(number, out)
+
+        with use_cores() as cores:
+            cores.share(train_chunk, range(len(chunks)), self._team.ready)
+        self._team.report()
+        return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
+
+    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int) -> np.ndarray:
+        """A row of `SCORE_COLUMNS` for each of these test clients, which all have data."""
+        assert self._job.test
+        order, chunks = _chunks(self._job.test.sizes[clients])
+        scores = np.empty((len(clients), SCORE_COLUMNS))
+
+        def score_chunk(lane: int, chunk: slice) -> None:
+            members, own_seed = clients[order[chunk]].tolist(), derive(seed, "chunk", chunk.start)
+            scores[order[chunk]] = self._team.run(lane, lambda worker: worker.evaluate(model, members, own_seed))
+
+        with use_cores() as cores:
+            cores.share(score_chunk, chunks, self._team.ready)
+        return scores
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:
+    if path == "general":
+        return GeneralTeam(job), Choice("general", "it was asked for")
+    try:
+        return CompiledTeam(job), Choice("compiled", "every layer has a kernel, and the result matches autograd")
+    except Unsupported as reason:
+        if path == "compiled":
+            raise ValueError(f"this model cannot take the compiled path: {reason}") from reason
+        return GeneralTeam(job), Choice("general", str(reason))
+
+
+def _chunks(sizes: np.ndarray) -> tuple[np.ndarray, list[slice]]:
+    """The clients from largest to smallest, cut into shares of work by their sizes alone.
+
+    The last shares are the smallest, so that the cores finish together.
+    """
+    order = np.argsort(-sizes, kind="stable")
+    ends = np.cumsum(sizes[order])
+    total, chunks, first, done = int(ends[-1]), [], 0, 0
+    while first < len(sizes):
+        share = min(total / _CHUNKS, _LARGEST_CHUNK, (total - done) / 4)
+        last = int(np.searchsorted(ends, done + share))
+        chunks.append(slice(first, last + 1))
+        first, done = last + 1, int(ends[last])
+    return order, chunks

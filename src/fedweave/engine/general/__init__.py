@@ -1,0 +1,1 @@
+"""The general path: any model, loss and data set, through autograd."""

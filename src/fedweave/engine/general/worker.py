@@ -1,0 +1,171 @@
+"""The worker that runs the model itself."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fedweave.core.errors import TrainingError
+from fedweave.core.flat import Snapshot, copy_model
+from fedweave.core.messages import Report, Task
+from fedweave.core.randomness import borrowed_globals, derive, seed_globals
+from fedweave.core.workspace import Batch, Vector
+from fedweave.engine.job import Job
+from fedweave.engine.scoring import SCORE_COLUMNS, score
+from fedweave.engine.worker import Worker
+
+_TEST_BATCH = 128
+
+
+class GeneralWorker(Worker):
+    """One copy of the model serves every client: its parameters are views of the vector in use."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._model = copy_model(job.model, share_frozen=True)
+        self._parameters = job.view.parameters(self._model)
+        self._narrow = [at for at, parameter in enumerate(self._parameters) if parameter.dtype != job.view.dtype]
+        self._views: dict[Vector, list[Tensor]] = {}
+        self._loaded: list[Tensor] = []
+        self._reached = [True] * len(self._parameters)
+        self._loss = 0.0
+        self._channels_last = _takes_channels_last(job)
+
+    def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
+        self._model.train()
+        with borrowed_globals():
+            return super().train(tasks, out)
+
+    def begin(self, task: Task) -> None:
+        super().begin(task)
+        self._loss = 0.0
+        self._load_buffers(task.start)
+        seed_globals(task.seed)
+
+    def bind(self, vector: Vector, tensor: Tensor) -> None:
+        self._views.pop(vector, None)
+        super().bind(vector, tensor)
+
+    def _views_of(self, vector: Vector) -> list[Tensor]:
+        if vector not in self._views:
+            self._views[vector] = self.job.view.split(self.tensors[vector])
+        return self._views[vector]
+
+    def _load(self, vector: Vector) -> None:
+        views = self._views_of(vector)
+        for at in self._narrow if views is self._loaded else range(len(views)):
+            self._parameters[at].data = views[at].to(self._parameters[at].dtype)
+        self._loaded = views
+
+    @torch.no_grad()
+    def _load_buffers(self, model: Snapshot) -> None:
+        for name, values in model.buffers.items():
+            self._model.get_buffer(name).copy_(values)
+
+    def changed_buffers(self) -> dict[str, Tensor]:
+        floats = ((name, old) for name, old in self.task.start.buffers.items() if old.is_floating_point())
+        pairs = ((name, self._model.get_buffer(name).detach(), old) for name, old in floats)
+        return {name: new.clone() for name, new, old in pairs if not torch.equal(new, old)}
+
+    def _output(self, x: Tensor) -> Any:
+        with _SingleValueNorm() if len(x) == 1 else nullcontext():
+            return self._model(x.to(memory_format=torch.channels_last) if self._channels_last else x)
+
+    def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
+        x, y = self.rows.take(self.orders[batch.epoch][batch.first : batch.first + batch.size])
+        self._load(weights)
+        with torch.enable_grad():
+            loss = self.job.loss(self._output(x), y)
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        self._reached = [gradient is not None for gradient in gradients]
+        targets = [view for view, reached in zip(self._views_of(into), self._reached, strict=True) if reached]
+        if targets:
+            torch._foreach_add_(targets, [gradient for gradient in gradients if gradient is not None], alpha=-lr)
+        self._loss += loss.item() * batch.size
+
+    def blend(self, into: Vector, a: float, x: Vector, b: float = 0.0, y: Vector | None = None) -> None:
+        self.check_writable(into)
+        out, first = self.tensors[into], self.tensors[x]
+        if y is None:
+            torch.mul(first, a, out=out)
+        elif b == 1:
+            torch.add(self.tensors[y], first, alpha=a, out=out)
+        else:
+            torch.add(first if a == 1 else first * a, self.tensors[y], alpha=b, out=out)
+
+    def add_reached(self, into: Vector, a: float, x: Vector) -> None:
+        self.check_writable(into)
+        for span in self.reached_spans():
+            self.tensors[into][span].add_(self.tensors[x][span], alpha=a)
+
+    def clear(self, vector: Vector) -> None:
+        self.tensors[vector].zero_()
+
+    def subtract(self, into: Vector, x: Vector, y: Vector) -> float:
+        difference = torch.sub(self.tensors[x], self.tensors[y], out=self.tensors[into])
+        return float(difference.dot(difference)) ** 0.5
+
+    def reached(self) -> list[bool]:
+        return self._reached
+
+    def total_loss(self) -> float:
+        return self._loss
+
+    def tensor(self, vector: Vector) -> Tensor:
+        return self.tensors[vector].detach()
+
+    @torch.no_grad()
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
+        test, scores = self.job.test, np.zeros((len(clients), SCORE_COLUMNS))
+        assert test
+        self._model.eval()
+        self.tensors[self.weights].copy_(model.weights)
+        self._load(self.weights)
+        self._load_buffers(model)
+        with borrowed_globals(derive(seed, "test")):
+            for at, client in enumerate(clients):
+                rows = test.rows[client]
+                try:
+                    for first in range(0, len(rows), _TEST_BATCH):
+                        x, y = rows.take(np.arange(first, min(first + _TEST_BATCH, len(rows))))
+                        scores[at] += score(self._output(x), y, self.job.loss)
+                except Exception as error:
+                    raise TrainingError(f"{test.describe([client])}: {type(error).__name__}: {error}") from error
+        return scores
+
+
+def _takes_channels_last(job: Job) -> bool:
+    """Convolutions are faster in that layout, but a model that calls `view` on their output cannot have it."""
+    if not any(isinstance(module, nn.Conv2d) for module in job.model.modules()):
+        return False
+    with borrowed_globals(), torch.enable_grad():
+        _, x, y = job.train.first_rows(1)
+        x, y = torch.cat([x, x]), torch.cat([y, y])
+        model = copy_model(job.model, share_frozen=True)
+        try:
+            for training in (False, True):
+                loss = job.loss(model.train(training)(x.to(memory_format=torch.channels_last)), y)
+            torch.autograd.grad(loss, job.view.parameters(model), allow_unused=True)
+        except RuntimeError:
+            return False
+    return True
+
+
+class _SingleValueNorm(TorchFunctionMode):
+    """One value per channel has no variance, so BatchNorm then uses its running statistics and leaves them be."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.batch_norm and kwargs["training"] and args[0].numel() == args[0].shape[1]:
+            x, mean, variance = args
+            if mean is None:
+                mean, variance = x.new_zeros(x.numel()), x.new_ones(x.numel())
+            return func(x, mean, variance, **kwargs | {"training": False})
+        return func(*args, **kwargs)

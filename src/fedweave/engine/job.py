@@ -1,0 +1,89 @@
+"""What every worker is given, checked before any training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedweave.core.flat import FlatView, copy_model
+from fedweave.core.parts import Pipeline
+from fedweave.core.randomness import borrowed_globals, global_state
+from fedweave.engine.clients import Clients, Population, TensorRows
+
+Loss = Callable[[Any, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: nn.Module
+    """The caller's own model, which nothing runs or changes."""
+    view: FlatView
+    pipeline: Pipeline
+    train: Clients
+    test: Clients | None
+    loss: Loss
+    classifies: bool
+    """Whether the loss is plain cross-entropy on one valid label per row."""
+    loss_is_random: bool
+
+
+def prepare_job(model: nn.Module, pipeline: Pipeline, train: Population, test: Population | None, loss: Loss | None) -> Job:
+    """Raises a `ValueError` that names the client whose data does not fit the model or the loss."""
+    view, loss = FlatView(model), F.cross_entropy if loss is None else loss
+    if isinstance(loss, type) or not callable(loss):
+        raise ValueError(f"loss must be a function of (output, target), such as nn.MSELoss(), not {loss!r}")
+    dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    plain = _is_plain_cross_entropy(loss)
+    with borrowed_globals(), torch.no_grad():
+        trained = Clients(train, "train", dtype, plain)
+        tested = None if test is None else Clients(test, "test", dtype, plain)
+        if tested and tested.row_type != trained.row_type:
+            everyone = tested.describe(tested.sizes.nonzero()[0].tolist())
+            raise ValueError(f"{everyone}: rows have {tested.row_type}, but training rows have {trained.row_type}")
+        client, x, y = trained.first_rows(2)
+        try:
+            output = copy_model(model, share_frozen=True).eval()(x)
+        except Exception as error:
+            raise ValueError(f"{trained.describe([client])}: the model cannot take {trained.row_type}: {error}") from error
+        labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1 and not y.is_floating_point()
+        valid = labelled and all([_labels_in_range(each, output, loss) for each in (trained, tested) if each])
+        before = global_state()
+        try:
+            value = loss(output, y)
+        except Exception as error:
+            raise ValueError(f"{trained.describe([client])}: the loss cannot take the model's output: {error}") from error
+        if not (isinstance(value, Tensor) and value.numel() == 1):
+            raise ValueError(f"the loss must return one number as a tensor, the batch's mean, not {value!r}")
+        classifies = plain and valid and output.ndim == 2
+        return Job(model, view, pipeline, trained, tested, loss, classifies, global_state() != before)
+
+
+def _is_plain_cross_entropy(loss: Loss) -> bool:
+    if type(loss) is nn.CrossEntropyLoss:
+        return loss.weight is None and loss.reduction == "mean" and not loss.label_smoothing and loss.ignore_index < 0
+    return loss is F.cross_entropy
+
+
+def _labels_in_range(clients: Clients, output: Tensor, loss: Loss) -> bool:
+    """Whether every label is one of the model's classes. Others are refused, unless the loss itself takes them."""
+    classes, in_range = output.shape[1], True
+    for index, rows in enumerate(clients.rows):
+        if not (isinstance(rows, TensorRows) and len(rows)):
+            continue
+        labels = rows.y.numpy()
+        if labels.min() >= 0 and labels.max() < classes:
+            continue
+        in_range = False
+        try:
+            for part in rows.y.split(64):
+                loss(output[:1].repeat_interleave(len(part), 0), part)
+        except (IndexError, RuntimeError) as error:
+            outside = sorted(set(labels[(labels < 0) | (labels >= classes)].tolist()))[:5]
+            raise ValueError(
+                f"{clients.describe([index])}: has labels {outside}, but the model's {classes} outputs "
+                f"stand for the classes 0 to {classes - 1}"
+            ) from error
+    return in_range

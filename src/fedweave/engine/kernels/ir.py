@@ -1,0 +1,93 @@
+"""The processor's vector registers, and LLVM code that works on them.
+
+Numba's own vectoriser keeps no tile of sums in registers, so the kernels spell their vectors out. LLVM
+lowers these portable operations to AVX-512, AVX2 or NEON.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config
+from numba.core import cgutils
+
+Builder = Value = Any
+
+_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ENABLED = set(_FEATURES.split(",")) if config.ENABLE_AVX else set()
+
+IS_X86 = binding.get_process_triple().startswith("x86_64")
+LANES = 16 if "+avx512f" in _ENABLED else 8 if "+avx" in _ENABLED else 4
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+
+INT32, WORD = ir.IntType(32), ir.IntType(64)
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+INT_VECTOR = ir.VectorType(INT32, LANES)
+ZERO = ir.Constant(VECTOR, None)
+_ALIGNMENT = 4
+
+
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def pick(builder: Builder, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+    """A vector of the given lanes of `first` followed by `second`."""
+    return builder.shuffle_vector(first, second, ir.Constant(INT_VECTOR, list(lanes)))
+
+
+def splat(builder: Builder, scalar: Value) -> Value:
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, INT32(0))
+    return pick(builder, one, one, [0] * LANES)
+
+
+def first_lanes(builder: Builder, count: Value) -> Value:
+    """A mask of the first `count` lanes."""
+    capped = builder.trunc(call(builder, "llvm.smin.i64", WORD, count, WORD(LANES)), INT32)
+    return builder.icmp_signed("<", ir.Constant(INT_VECTOR, list(range(LANES))), splat(builder, capped))
+
+
+def load(builder: Builder, pointer: Value, at: Value, mask: Value = None) -> Value:
+    """A vector from memory. Lanes outside `mask` are zero, and their memory is not touched."""
+    address = builder.bitcast(builder.gep(pointer, [at]), VECTOR.as_pointer())
+    if mask is None:
+        return builder.load(address, align=_ALIGNMENT)
+    return call(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, address, INT32(_ALIGNMENT), mask, ZERO)
+
+
+def store(builder: Builder, pointer: Value, at: Value, value: Value, mask: Value = None) -> None:
+    address = builder.bitcast(builder.gep(pointer, [at]), VECTOR.as_pointer())
+    if mask is None:
+        builder.store(value, address, align=_ALIGNMENT)
+    else:
+        call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, INT32(_ALIGNMENT), mask)
+
+
+def element(builder: Builder, pointer: Value, at: Value) -> Value:
+    """One value from memory. An index comes back widened to a word."""
+    value = builder.load(builder.gep(pointer, [at]))
+    return builder.sext(value, WORD) if value.type == INT32 else value
+
+
+def multiply_add(builder: Builder, total: Value, x: Value, y: Value) -> None:
+    """Add `x * y` to the variable `total`."""
+    builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, builder.load(total)), total)
+
+
+def variables(builder: Builder, rows: int, columns: int) -> list[list[Value]]:
+    """A tile of vector variables, all zero, which LLVM keeps in registers."""
+    return [[cgutils.alloca_once_value(builder, ZERO) for _ in range(columns)] for _ in range(rows)]
+
+
+def halves(builder: Builder, first: Value, second: Value) -> tuple[Value, Value]:
+    """The even lanes of two vectors, and the odd ones."""
+    return pick(builder, first, second, range(0, 2 * LANES, 2)), pick(builder, first, second, range(1, 2 * LANES, 2))
+
+
+def totals(builder: Builder, vectors: list[Value]) -> list[Value]:
+    """Each vector's sum, side by side in the lanes of as few vectors as hold them."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], ZERO], strict=False)
+        vectors = [builder.fadd(*halves(builder, *pair)) for pair in pairs]
+    return vectors

@@ -1,0 +1,145 @@
+"""The two matrix products that dense layers and convolutions are made of, forward and backward."""
+
+from functools import cache
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from fedweave.engine.kernels import ir
+from fedweave.engine.kernels.ir import LANES, REGISTERS, WORD, Builder, Value
+from fedweave.engine.kernels.lanes import shift
+from fedweave.engine.kernels.machine import Floats, Indices, Kernel
+
+MOST_VECTORS = 4 if REGISTERS == 32 else 3
+_MOST_ROWS = 10  # each row takes an integer register
+_DOT_ROWS, _DOT_COLUMNS = (4, 6) if REGISTERS == 32 else (3, 4)
+_DOT_COLUMNS = min(_DOT_COLUMNS, LANES)
+
+
+def tile_rows(vectors: int) -> int:
+    """The most rows of `vectors` sums that leave registers for one row of the right factor and one scalar."""
+    return min((REGISTERS - vectors - 1) // vectors, 24 // vectors, _MOST_ROWS)
+
+
+def _last_live(builder: Builder, index: int, live: Value) -> Value:
+    """A tile's spare rows repeat its last live one, so that they read valid memory."""
+    return ir.call(builder, "llvm.smin.i64", WORD, WORD(index), builder.sub(live, WORD(1)))
+
+
+@intrinsic(prefer_literal=True)
+def _product_tile(_: Any, shape: Any, target: Any, left: Any, right: Any) -> Any:
+    height, vectors, ragged = (item.literal_value for item in shape)
+
+    def emit(_: Any, builder: Builder, signature: Any, given: list[Value]) -> None:
+        out, out_rows, start, start_moves, live, width = cgutils.unpack_tuple(builder, given[1])
+        left, left_rows, taps, depth = cgutils.unpack_tuple(builder, given[2])
+        right, stride = cgutils.unpack_tuple(builder, given[3])
+        last_mask = ir.first_lanes(builder, builder.sub(width, WORD((vectors - 1) * LANES))) if ragged else None
+        columns = [(WORD(j * LANES), last_mask if j == vectors - 1 else None) for j in range(vectors)]
+        rows = [
+            builder.gep(left, [ir.element(builder, left_rows, _last_live(builder, i, live))]) for i in range(height)
+        ]
+        sums = ir.variables(builder, height, vectors)
+        with cgutils.for_range(builder, depth) as loop:
+            tap = ir.element(builder, taps, loop.index)
+            line = builder.gep(right, [builder.mul(loop.index, stride)])
+            factors = [ir.load(builder, line, *column) for column in columns]
+            for row, row_sums in zip(rows, sums, strict=True):
+                scalar = ir.splat(builder, ir.element(builder, row, tap))
+                for factor, total in zip(factors, row_sums, strict=True):
+                    ir.multiply_add(builder, total, scalar, factor)
+        for i, row_sums in enumerate(sums):
+            with builder.if_then(builder.icmp_signed("<", WORD(i), live), likely=True):
+                at = ir.element(builder, out_rows, WORD(i))
+                into, base = builder.gep(out, [at]), builder.gep(start, [builder.mul(at, start_moves)])
+                bases = [ir.load(builder, base, *column) for column in columns]
+                for (column, mask), old, total in zip(columns, bases, row_sums, strict=True):
+                    ir.store(builder, into, column, builder.fadd(old, builder.load(total)), mask)
+
+    return types.void(shape, target, left, right), emit
+
+
+@cache
+def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
+    """`out[out_rows[i] + j] += Σ_k left[left_rows[i] + taps[k]] * right[k * stride + j]`, tile by tile.
+
+    With `fresh`, each row starts from `bias` instead of from its old values. Rows of `out` may overlap.
+    `width` is a whole number of tiles or, if `ragged`, a single tile whose last vector is partly used.
+    """
+
+    def product(
+        out: Floats,
+        out_rows: Indices,
+        rows: int,
+        width: int,
+        left: Floats,
+        left_rows: Indices,
+        taps: Indices,
+        depth: int,
+        right: Floats,
+        stride: int,
+        block: int,
+        bias: Floats,
+        fresh: int,
+    ) -> None:
+        for first in range(0, depth, block):
+            start, start_moves = (bias, 0) if fresh and not first else (out, 1)
+            for row in range(0, rows, height):
+                factor = left, shift(left_rows, row), shift(taps, first), min(block, depth - first)
+                for j in range(0, width, vectors * LANES):
+                    target = shift(out, j), shift(out_rows, row), shift(start, j), start_moves, rows - row, width - j
+                    _product_tile((height, vectors, ragged), target, factor, (shift(right, first * stride + j), stride))
+
+    return Kernel(product)
+
+
+@intrinsic(prefer_literal=True)
+def _dot_tile(_: Any, shape: Any, operands: Any) -> Any:
+    height = shape.literal_value
+
+    def emit(_: Any, builder: Builder, signature: Any, given: list[Value]) -> None:
+        out, width, live, x, weight, bias, depth = cgutils.unpack_tuple(builder, given[1])
+        rows = [builder.gep(x, [builder.mul(WORD(i), depth)]) for i in range(height)]
+        columns = [builder.gep(weight, [builder.mul(_last_live(builder, j, live), depth)]) for j in range(_DOT_COLUMNS)]
+        sums = ir.variables(builder, height, _DOT_COLUMNS)
+
+        def accumulate(at: Value, mask: Value) -> None:
+            inputs = [ir.load(builder, row, at, mask) for row in rows]
+            for j, column in enumerate(columns):
+                weights = ir.load(builder, column, at, mask)
+                for values, row_sums in zip(inputs, sums, strict=True):
+                    ir.multiply_add(builder, row_sums[j], values, weights)
+
+        whole = builder.and_(depth, WORD(-LANES))
+        with cgutils.for_range_slice(builder, WORD(0), whole, WORD(LANES)) as (at, _):
+            accumulate(at, None)
+        with builder.if_then(builder.icmp_signed("<", whole, depth)):
+            accumulate(whole, ir.first_lanes(builder, builder.sub(depth, whole)))
+        packed = [*ir.totals(builder, [builder.load(total) for row_sums in sums for total in row_sums]), ir.ZERO]
+        mask = ir.first_lanes(builder, live)
+        biases = ir.load(builder, bias, WORD(0), mask)
+        for i in range(height):
+            vector, lane = divmod(i * _DOT_COLUMNS, LANES)
+            result = ir.pick(builder, packed[vector], packed[vector + 1], range(lane, lane + LANES))
+            ir.store(builder, out, builder.mul(WORD(i), width), builder.fadd(result, biases), mask)
+
+    return types.void(shape, operands), emit
+
+
+@Kernel
+def dot_rows(out: Floats, rows: int, width: int, x: Floats, weight: Floats, bias: Floats, depth: int) -> None:
+    """`out = x @ weight.T + bias`, straight from torch's layout, with no lane idle at any batch size."""
+    for j in range(0, width, _DOT_COLUMNS):
+        live, weights, biases = min(_DOT_COLUMNS, width - j), shift(weight, j * depth), shift(bias, j)
+        for row in range(0, rows, _DOT_ROWS):
+            operands = shift(out, row * width + j), width, live, shift(x, row * depth), weights, biases, depth
+            if rows - row >= _DOT_ROWS:
+                _dot_tile(_DOT_ROWS, operands)
+            elif rows - row == 3:
+                _dot_tile(3, operands)
+            elif rows - row == 2:
+                _dot_tile(2, operands)
+            else:
+                _dot_tile(1, operands)
