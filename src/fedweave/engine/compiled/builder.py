@@ -47,10 +47,22 @@ class Buffer:
     learns: bool
     """Whether a trainable parameter lies upstream."""
     step: Region | None = field(default=None, init=False)
+    step_winners: Callable[["Winners"], bool] | None = field(default=None, init=False)
+    """Set by a layer that can take a max pool's step as it is, without the zeros filled in, and says if it did."""
 
     @property
     def is_input(self) -> bool:
         return self.values.register is Register.INPUTS
+
+
+class Winners(NamedTuple):
+    """A max pool's step. Window `w` covers `pixels[edges[w]:edges[w + 1]]`, and `winners` chooses among these."""
+
+    step: Region
+    winners: Region
+    channels: int
+    edges: np.ndarray
+    pixels: np.ndarray
 
 
 class Value(NamedTuple):
@@ -147,9 +159,9 @@ class Builder:
     def write_backward(self) -> None:
         with self.writing(self.backward):
             for out, undo in reversed(self._undo):
-                if out.learns:
-                    undo()
                 if out.step is not None:
+                    if out.learns:
+                        undo()
                     self._spare_steps[out.size].append(out.step)
 
     def arrange(self, source: Buffer, wanted: np.ndarray) -> Buffer:

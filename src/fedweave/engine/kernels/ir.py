@@ -4,7 +4,8 @@ Numba's own vectoriser keeps no tile of sums in registers, so the kernels spell 
 lowers these portable operations to AVX-512, AVX2 or NEON.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import binding, ir
@@ -70,14 +71,37 @@ def element(builder: Builder, pointer: Value, at: Value) -> Value:
     return builder.sext(value, WORD) if value.type == INT32 else value
 
 
+def fused(builder: Builder, x: Value, y: Value, z: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, z)
+
+
 def multiply_add(builder: Builder, total: Value, x: Value, y: Value) -> None:
     """Add `x * y` to the variable `total`."""
-    builder.store(call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, builder.load(total)), total)
+    builder.store(fused(builder, x, y, builder.load(total)), total)
 
 
 def variables(builder: Builder, rows: int, columns: int) -> list[list[Value]]:
     """A tile of vector variables, all zero, which LLVM keeps in registers."""
     return [[cgutils.alloca_once_value(builder, ZERO) for _ in range(columns)] for _ in range(rows)]
+
+
+def tile_columns(builder: Builder, vectors: int, width: Value = None) -> list[tuple[Value, Value]]:
+    """The offset and mask of each vector in a tile's row. Given a `width`, the last vector stops there."""
+    last = None if width is None else first_lanes(builder, builder.sub(width, WORD((vectors - 1) * LANES)))
+    return [(WORD(j * LANES), last if j == vectors - 1 else None) for j in range(vectors)]
+
+
+@contextmanager
+def tight_loop(builder: Builder, stop: Value, step: int = 1) -> Iterator[Value]:
+    """A counting loop that LLVM does not unroll, which would push a full tile out of the registers."""
+    module = builder.module
+    with cgutils.for_range_slice(builder, WORD(0), stop, WORD(step)) as (index, _):
+        yield index
+        body = builder.block
+    option = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [option], name=str(len(module.metadata)))
+    loop.operands = (loop, option)  # a loop's metadata starts with itself
+    body.terminator.set_metadata("llvm.loop", loop)
 
 
 def halves(builder: Builder, first: Value, second: Value) -> tuple[Value, Value]:

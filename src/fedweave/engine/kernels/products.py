@@ -36,15 +36,14 @@ def _product_tile(_: Any, shape: Any, target: Any, left: Any, right: Any) -> Any
         out, out_rows, start, start_moves, live, width = cgutils.unpack_tuple(builder, given[1])
         left, left_rows, taps, depth = cgutils.unpack_tuple(builder, given[2])
         right, stride = cgutils.unpack_tuple(builder, given[3])
-        last_mask = ir.first_lanes(builder, builder.sub(width, WORD((vectors - 1) * LANES))) if ragged else None
-        columns = [(WORD(j * LANES), last_mask if j == vectors - 1 else None) for j in range(vectors)]
+        columns = ir.tile_columns(builder, vectors, width if ragged else None)
         rows = [
             builder.gep(left, [ir.element(builder, left_rows, _last_live(builder, i, live))]) for i in range(height)
         ]
         sums = ir.variables(builder, height, vectors)
-        with cgutils.for_range(builder, depth) as loop:
-            tap = ir.element(builder, taps, loop.index)
-            line = builder.gep(right, [builder.mul(loop.index, stride)])
+        with ir.tight_loop(builder, depth) as k:
+            tap = ir.element(builder, taps, k)
+            line = builder.gep(right, [builder.mul(k, stride)])
             factors = [ir.load(builder, line, *column) for column in columns]
             for row, row_sums in zip(rows, sums, strict=True):
                 scalar = ir.splat(builder, ir.element(builder, row, tap))
@@ -113,7 +112,7 @@ def _dot_tile(_: Any, shape: Any, operands: Any) -> Any:
                     ir.multiply_add(builder, row_sums[j], values, weights)
 
         whole = builder.and_(depth, WORD(-LANES))
-        with cgutils.for_range_slice(builder, WORD(0), whole, WORD(LANES)) as (at, _):
+        with ir.tight_loop(builder, whole, LANES) as at:
             accumulate(at, None)
         with builder.if_then(builder.icmp_signed("<", whole, depth)):
             accumulate(whole, ir.first_lanes(builder, builder.sub(depth, whole)))

@@ -1,16 +1,22 @@
 """2-D convolutions, as products over tables of offsets into an image stored channels last."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch.nn import functional as F
 
-from fedweave.engine.compiled.assembly import Region, per_row, table
-from fedweave.engine.compiled.builder import Builder, Parameter, Value, image
-from fedweave.engine.compiled.layers.product import each_row, fixed, product
+from fedweave.engine.compiled.assembly import Argument, Region, per_row, table
+from fedweave.engine.compiled.builder import Builder, Parameter, Value, Winners, image
+from fedweave.engine.compiled.layers.product import column_spans, each_row, fixed, product
 from fedweave.engine.compiled.layers.registry import lowers, pair
+from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.moves import transpose_kernel
+from fedweave.engine.kernels.products import tile_rows
 from fedweave.engine.kernels.vectors import add_rows, clear
+from fedweave.engine.kernels.winners import list_winners, patch_kernel
+
+_SPARSE = 3  # pixels per pooling window, from which lists of the winners beat dense products
 
 
 @lowers(F.conv2d)
@@ -63,6 +69,21 @@ class _Convolution:
             self._transpose(self.by_tap, self.tap_rows, weight.values, self.filter_rows)
         self._forward()
         builder.on_backward(self.out)(self._backward)
+        self.out.step_winners = self._step_winners
+
+    @cached_property
+    def by_filter(self) -> Region:
+        """The weights as [filter, tap]."""
+        by_filter = self.builder.scratch(self.weight.values.size)
+        with self.builder.writing(self.builder.prepare):
+            self._transpose(by_filter, self.filter_rows, self.by_tap, np.sort(self.tap_rows))
+        return by_filter
+
+    @cached_property
+    def runs(self) -> np.ndarray:
+        """The taps, cut into unbroken runs of one length."""
+        taps = self.taps.ravel()
+        return taps.reshape(-1, np.gcd.reduce([*np.flatnonzero(np.diff(taps) != 1) + 1, len(taps)]))
 
     def _forward(self) -> None:
         builder = self.builder
@@ -89,29 +110,22 @@ class _Convolution:
 
     def _step_input(self, step: Region) -> None:
         """Each pixel adds to its patch, one unbroken run of taps at a time."""
-        builder, taps = self.builder, self.taps.ravel()
-        by_filter = builder.scratch(self.weight.values.size)
-        with builder.writing(builder.prepare):
-            self._transpose(by_filter, self.filter_rows, self.by_tap, np.sort(self.tap_rows))
+        builder, taps = self.builder, self.taps.size
         # Down the columns, neighbouring pixels' runs do not overlap, so their stores do not wait on each other.
         x_pixels = each_row(builder, self.x.size, self.pixels.T)
         out_pixels = each_row(builder, self.out.size, self.result.index[0].T)
-        x_step, starts = builder.step(self.x), [0, *np.flatnonzero(np.diff(taps) != 1) + 1]
         for channel, first in self.groups:
-            for start, stop in zip(starts, [*starts[1:], len(taps)], strict=True):
+            for at, run in enumerate(self.runs):
                 product(
                     builder,
-                    (x_step.part(channel + taps[start]), x_pixels),
+                    (builder.step(self.x).part(channel + run[0]), x_pixels),
                     (step.part(first), out_pixels, fixed(np.arange(self.group_filters))),
-                    (by_filter.part(first * len(taps) + start), len(taps)),
-                    int(stop - start),
+                    (self.by_filter.part(first * taps + at * len(run)), taps),
+                    len(run),
                 )
 
     def _step_weight(self, step: Region, weight_step: Region) -> None:
-        builder = self.builder
-        by_tap = builder.scratch(weight_step.size)
-        with builder.writing(builder.prepare):
-            builder.run(clear, out=by_tap, size=by_tap.size)
+        builder, by_tap = self.builder, self._batch_total()
         for channel, first in self.groups:
             product(
                 builder,
@@ -122,6 +136,57 @@ class _Convolution:
             )
         with builder.writing(builder.finish):
             self._transpose(weight_step, self.filter_rows, by_tap, self.tap_rows, adds=True)
+
+    def _step_winners(self, pool: Winners) -> bool:
+        builder, windows = self.builder, len(pool.edges) - 1
+        if len(self.groups) > 1 or pool.channels != self.filters or _SPARSE * windows > self.pixels.size:
+            return False
+        lists: dict[str, Argument] = {
+            "rows": per_row(),
+            "filters": self.filters,
+            "windows": windows,
+            "counts": builder.buffer(self.filters).values,
+            "places": builder.buffer(self.filters * windows).values,
+            "values": builder.buffer(self.filters * windows).values,
+        }
+        patches = table(self.pixels.ravel()[pool.pixels])
+        builder.run(list_winners, edges=table(pool.edges), patches=patches, winners=pool.winners, step=pool.step, **lists)
+        if self.x.learns:
+            self._patches(lists, builder.step(self.x), self.by_filter, to_image=True)
+        if self.weight.step:
+            by_filter = self._batch_total()
+            self._patches(lists, self.x.values, by_filter, to_image=False)
+            with builder.writing(builder.finish):  # by then, `by_tap` is free
+                self._transpose(self.by_tap, np.sort(self.tap_rows), by_filter, self.filter_rows)
+                self._transpose(self.weight.step, self.filter_rows, self.by_tap, self.tap_rows, adds=True)
+        if self.bias.step:
+            builder.run(add_rows, out=self.bias.step, width=self.filters, x=pool.step, rows=per_row(windows))
+        return True
+
+    def _patches(self, lists: dict[str, Argument], image: Region, weights: Region, to_image: bool) -> None:
+        count, run = self.runs.shape
+        image = image.part(0, self.x_pixels.offsets.max() + self.taps.max() + 1)
+        for column, width, vectors in column_spans(run):
+            for first in range(0, count, tile_rows(vectors)):
+                starts = self.runs[first : first + tile_rows(vectors), 0]
+                self.builder.run(
+                    patch_kernel(len(starts), vectors, width % LANES != 0, to_image),
+                    image=image.part(column),
+                    size=self.x.size,
+                    runs=table(starts),
+                    weights=weights.part(first * run + column),
+                    taps=self.taps.size,
+                    run=run,
+                    width=width,
+                    **lists,
+                )
+
+    def _batch_total(self) -> Region:
+        """Room for the weights' step, which starts each batch at zero."""
+        total = self.builder.scratch(self.weight.values.size)
+        with self.builder.writing(self.builder.prepare):
+            self.builder.run(clear, out=total, size=total.size)
+        return total
 
     def _transpose(
         self, out: Region, out_rows: np.ndarray, source: Region, source_rows: np.ndarray, adds: bool = False

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from fedweave.engine.compiled.assembly import Argument, constant, per_row, table
-from fedweave.engine.compiled.builder import Buffer, Builder, Value, image, require
+from fedweave.engine.compiled.builder import Buffer, Builder, Value, Winners, image, require
 from fedweave.engine.compiled.layers.registry import lowers, pair
 from fedweave.engine.kernels.pooling import max_pool, max_pool_back, mean_pool_kernel
 
@@ -79,22 +79,28 @@ def _adaptive(x: Value, output_size: Any) -> Windows:
     return [[np.arange(i * side // count, -(-(i + 1) * side // count)) for i in range(count)] for side, count in axes]
 
 
+def _members(x: Value, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
+    """Where each window starts in the list of all windows' pixels, and that list."""
+    members = [np.add.outer(down * x.shape[2], across).ravel() for down in windows[0] for across in windows[1]]
+    require(all(map(len, members)), "a pooling window lies wholly in the padding")
+    return np.cumsum([0, *map(len, members)]), np.concatenate(members)
+
+
 def _layout(builder: Builder, input: Value, windows: Windows) -> tuple[Buffer, Value, dict[str, Argument]]:
     """The input's buffer, the output, and the arguments that all pooling kernels share."""
-    x, (channels, _, width), (rows, columns) = builder.channels_last(input), input.shape, windows
-    members = [np.add.outer(down * width, across).ravel() * channels for down in rows for across in columns]
-    require(all(map(len, members)), "a pooling window lies wholly in the padding")
-    places = np.concatenate(members)
+    x, channels, (rows, columns) = builder.channels_last(input), input.shape[0], windows
+    edges, pixels = _members(input, windows)
+    count, places = len(edges) - 1, pixels * channels
     x.values.part(0, (builder.capacity - 1) * x.size + places.max() + channels)
     shared: dict[str, Argument] = {
         "rows": per_row(),
         "size": x.size,
         "channels": channels,
-        "windows": len(members),
-        "edges": table(np.cumsum([0, *map(len, members)])),
+        "windows": count,
+        "edges": table(edges),
         "places": table(places),
     }
-    return x, image(builder.buffer(len(members) * channels, x), channels, len(rows), len(columns)), shared
+    return x, image(builder.buffer(count * channels, x), channels, len(rows), len(columns)), shared
 
 
 def _largest(builder: Builder, input: Value, windows: Windows) -> Value:
@@ -104,7 +110,9 @@ def _largest(builder: Builder, input: Value, windows: Windows) -> Value:
 
     @builder.on_backward(out)
     def _() -> None:
-        builder.run(max_pool_back, x=builder.step(x), out=builder.step(out), winners=winners, **shared)
+        sparse = Winners(builder.step(out), winners, input.shape[0], *_members(input, windows))
+        if not (x.step_winners and x.step_winners(sparse)):
+            builder.run(max_pool_back, x=builder.step(x), out=builder.step(out), winners=winners, **shared)
 
     return result
 

@@ -48,7 +48,7 @@ def product(
     left_values = left_values.part(0, int(left_rows.offsets.max() + taps.offsets.max()) + 1)
     right_values = right_values.part(0, (len(taps.offsets) - 1) * stride + width)
     tables = {"out_rows": table(out_rows.offsets), "left_rows": table(left_rows.offsets), "taps": table(taps.offsets)}
-    for first, columns, vectors in _column_spans(width):
+    for first, columns, vectors in column_spans(width):
         builder.run(
             product_kernel(_height(out_rows.count, vectors), vectors, columns % LANES != 0),
             out=out_values.part(first),
@@ -65,7 +65,7 @@ def product(
         )
 
 
-def _column_spans(width: int) -> list[tuple[int, int, int]]:
+def column_spans(width: int) -> list[tuple[int, int, int]]:
     """(first column, columns, vectors per tile): whole tiles, then one narrower tile for the rest."""
     vectors = -(-width // LANES)
     tile = MOST_VECTORS - 1 if vectors % MOST_VECTORS and not vectors % (MOST_VECTORS - 1) else MOST_VECTORS
