@@ -69,7 +69,10 @@ class Stage(Part):
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]: ...
 
     def row_factor(self, report: Report) -> float:
-        """For a stage that needs no rows: what it will multiply this row's weight by, up to a common factor."""
+        """For a stage that needs no rows: what it will multiply this row's weight by, up to a common factor.
+
+        It is asked as the row is summed, when the report holds the steps but not yet the loss.
+        """
         return 1.0
 
 

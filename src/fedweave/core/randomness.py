@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,20 @@ def derive(seed: int, purpose: str, *numbers: int) -> int:
 
 def generator(seed: int, purpose: str, *numbers: int) -> np.random.Generator:
     return np.random.default_rng(derive(seed, purpose, *numbers))
+
+
+class Shuffler:
+    """A generator that is cheap to restart; building a new one for each client would cost a small model 5%."""
+
+    def __init__(self) -> None:
+        self._bits = np.random.PCG64(0)
+        self._state: Any = self._bits.state
+        self.permutation = np.random.Generator(self._bits).permutation
+
+    def restart(self, seed: int) -> None:
+        """`seed` must come from `derive`, since it is not mixed any further."""
+        self._state["state"]["state"] = seed << 64 | seed
+        self._bits.state = self._state
 
 
 def seed_globals(seed: int) -> None:

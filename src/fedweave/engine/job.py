@@ -28,6 +28,8 @@ class Job:
     classifies: bool
     """Whether the loss is plain cross-entropy on one valid label per row."""
     loss_is_random: bool
+    target_size: float
+    """A typical client's largest real-valued target, which a model's weights may have to match."""
 
 
 def prepare_job(model: nn.Module, pipeline: Pipeline, train: Population, test: Population | None, loss: Loss | None) -> Job:
@@ -58,7 +60,14 @@ def prepare_job(model: nn.Module, pipeline: Pipeline, train: Population, test: P
         if not (isinstance(value, Tensor) and value.numel() == 1):
             raise ValueError(f"the loss must return one number as a tensor, the batch's mean, not {value!r}")
         classifies = plain and valid and output.ndim == 2
-        return Job(model, view, pipeline, trained, tested, loss, classifies, global_state() != before)
+        return Job(model, view, pipeline, trained, tested, loss, classifies, global_state() != before, _target_size(trained, y))
+
+
+def _target_size(clients: Clients, sample: Tensor) -> float:
+    if not sample.is_floating_point():
+        return 0.0
+    stored = [rows.y for rows in clients.rows if isinstance(rows, TensorRows) and len(rows)] or [sample]
+    return float(torch.stack([y.nan_to_num(0, 0, 0).abs().max() for y in stored]).median())
 
 
 def _is_plain_cross_entropy(loss: Loss) -> bool:

@@ -1,8 +1,7 @@
 """A client's turn and its evaluation, written once for every engine path."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -12,15 +11,15 @@ from torch import Tensor
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
-from fedweave.core.randomness import generator
+from fedweave.core.randomness import Shuffler, generator
 from fedweave.core.workspace import Batch, Vector, Workspace
-from fedweave.engine.clients import Rows, TensorRows
+from fedweave.engine.clients import Rows
 from fedweave.engine.job import Job
 
-OUT = Vector(2)
-"""Where the update goes: its own row, or the chunk's running sum."""
+TURN_COLUMNS = 3
+LOSS, _RIGHT_ANSWERS, LENGTH = range(TURN_COLUMNS)
 
-_DIVERGED = 1e3  # an update this many times longer than the model (and than the largest target) is no update
+_DIVERGED = 1e3  # training has diverged if it makes the weights this many times longer
 
 
 class Trainer(Protocol):
@@ -43,64 +42,70 @@ class Worker(Workspace):
         self.job = job
         self.cancelled = False
         self.orders: list[np.ndarray] = []
-        self.tensors = [self._allocate() for _ in range(OUT + 1)]
+        """This turn's shuffles, one per epoch."""
+        self.measures = np.empty((0, TURN_COLUMNS))
+        """For each turn of the chunk: its summed loss, and the length of its final weights."""
+        self.turn = 0
+        self.tensors = [self._allocate(), self._allocate()]
         self._vectors_in_use = self._rows_seen = self._size = 0
-        self._measured: tuple[Snapshot | None, float] = None, 0.0
+        self._shuffler = Shuffler()
+        self._held: Snapshot | None = None
+        self._limit = 0.0
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
-        pipeline, reports, summing, empty = self.job.pipeline, [], out.ndim == 1, True
-        self.bind(OUT, out if summing else out[0])
-        for at, task in enumerate(tasks):
-            if not summing:
-                self.bind(OUT, out[at])
-            report = self._turn(task, self.weights if summing else OUT)
-            reports.append(report)
-            if summing and report.failure is None:
-                self.blend(OUT, pipeline.summing_weight(task, report), self.weights, 1.0, None if empty else OUT)
-                empty = False
-        if summing and empty:
-            out.zero_()
+        """No result is read until the last turn is queued, so the compiled path runs them all in one go."""
+        summing, turns = out.ndim == 1, []
+        self.measures = np.zeros((len(tasks), TURN_COLUMNS))
+        for self.turn, task in enumerate(tasks):  # noqa: B020
+            report = self._run_program(task)
+            limit = self._limit if _buffers_are_usable(report, task) else -1.0
+            if summing:
+                self.deliver(out, self.job.pipeline.summing_weight(task, report), self.turn == 0, limit)
+            else:
+                self.deliver(out[self.turn], 1.0, True, limit)
+            self._held = task.start
+            turns.append((task, report, limit, self._rows_seen))
         self.settle()
-        self.bind(OUT, self.tensors[self.weights])  # lets go of the caller's memory
+        reports = []
+        for (task, report, limit, rows), (loss, _, length) in zip(turns, self.measures.tolist(), strict=True):
+            report.loss = loss / max(rows, 1)
+            reports.append(report if length <= limit else Report(task.number, self._why_unusable(task)))
         return reports
 
-    def _turn(self, task: Task, update: Vector) -> Report:
+    def _run_program(self, task: Task) -> Report:
         self.begin(task)
         try:
             state = self.job.pipeline.local(self, task.state)
         except Exception as error:
             who = self.job.train.describe([task.client])
             raise TrainingError(f"round {task.version + 1}, {who}: {type(error).__name__}: {error}") from error
-        length = self.subtract(update, self.start, self.weights)
-        loss, buffers = self.total_loss() / max(self._rows_seen, 1), self.changed_buffers()
-        if failure := self._failure(length, buffers):
-            return Report(task.number, failure)
         effective_steps = max(self.steps, 1) if self.effective_steps is None else self.effective_steps
-        return Report(task.number, None, loss, self.steps, effective_steps, buffers, state)
+        return Report(task.number, None, 0.0, self.steps, effective_steps, self.changed_buffers(), state)
 
     def begin(self, task: Task) -> None:
         self.task, self.client, self.version = task, task.client, task.version
-        self.rows = self.job.train.rows[task.client]
-        self._size = len(self.rows)
+        self.rows, self._size = self.job.train.rows[task.client], int(self.job.train.sizes[task.client])
         self.steps, self.effective_steps, self.orders = 0, None, []
-        self._vectors_in_use, self._rows_seen = OUT + 1, 0
-        self.bind(self.start, task.start.weights)
-        self.blend(self.weights, 1.0, self.start)
+        self._vectors_in_use, self._rows_seen = 2, 0
+        self._shuffler.restart(task.seed)
+        self.hold(task.start)
 
-    def _failure(self, length: float, buffers: Mapping[str, Tensor]) -> str | None:
-        start = self.task.start
-        if self._measured[0] is not start:
-            self._measured = start, _DIVERGED * max(1.0, float(start.weights.norm()))
-        broken = any((~new.isfinite() & (new != start.buffers[name])).any() for name, new in buffers.items())
-        if length <= self._measured[1] and not broken:
-            return None
-        rows = self.rows
-        x, y = (rows.x, rows.y) if isinstance(rows, TensorRows) else rows.take(np.arange(min(len(rows), 1024)))
-        if not (x.isfinite().all() and y.isfinite().all()):
-            return "NaN or infinite values in the data"
-        if not broken and y.is_floating_point() and length <= _DIVERGED * float(y.abs().max()):
-            return None
-        return "training diverged" if math.isfinite(length) else "training diverged to NaN or infinity"
+    def hold(self, model: Snapshot) -> None:
+        """Make `model` both the starting weights and the ones to work on."""
+        if self._held is not model:  # otherwise `deliver` has just restored them
+            self.settle()
+            self.bind(self.start, model.weights)
+            self.blend(self.weights, 1.0, self.start)
+            length = float(model.weights.dot(model.weights)) ** 0.5
+            self._limit = _DIVERGED * max(1.0, length, self.job.target_size)
+        self._held = None
+
+    def _why_unusable(self, task: Task) -> str:
+        rows = self.job.train.rows[task.client]
+        for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
+            if not all(values.isfinite().all() for values in rows.take(part)):
+                return "NaN or infinite values in the data"
+        return "training diverged"
 
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
         if size is not None and size < 1:
@@ -109,7 +114,7 @@ class Worker(Workspace):
         size = size or rows
         for _ in range(epochs):
             epoch = len(self.orders)
-            self.orders.append(generator(self.task.seed, "shuffle", epoch).permutation(rows))
+            self.orders.append(self._shuffler.permutation(rows))
             for first in range(0, rows, size):
                 self.steps += 1
                 yield Batch(epoch, first, min(size, rows - first))
@@ -135,6 +140,10 @@ class Worker(Workspace):
             self.bind(vector, self.tensors[vector])
         self.clear(vector)
         return vector
+
+    def total_loss(self) -> float:
+        self.settle()
+        return float(self.measures[self.turn, LOSS])
 
     def parameters(self, vector: Vector) -> list[Tensor]:
         return self.job.view.split(self.tensor(vector))
@@ -171,8 +180,16 @@ class Worker(Workspace):
     def clear(self, vector: Vector) -> None: ...
 
     @abstractmethod
-    def subtract(self, into: Vector, x: Vector, y: Vector) -> float:
-        """Set `into` to `x - y`, and return its length."""
+    def deliver(self, out: Tensor, factor: float, fresh: bool, limit: float) -> None:
+        """Note the weights' length and, if it is within `limit`, add `factor` times the update to `out`.
+
+        With `fresh`, `out` starts from zero. The weights end up equal to `start` again.
+        """
 
     @abstractmethod
     def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray: ...
+
+
+def _buffers_are_usable(report: Report, task: Task) -> bool:
+    """A buffer may hold infinities of its own, such as an attention mask."""
+    return all((new.isfinite() | (new == task.start.buffers[name])).all() for name, new in report.buffers.items())

@@ -1,6 +1,5 @@
 """The worker that runs kernel programs."""
 
-import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
 from fedweave.engine.scoring import SCORE_COLUMNS, score
-from fedweave.engine.worker import Worker
+from fedweave.engine.worker import LENGTH, LOSS, TURN_COLUMNS, Worker
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
 _SEED_MASK = 2**63 - 1
@@ -32,7 +31,11 @@ _VECTOR_REGISTERS = {
     "x": Register.WEIGHTS,
     "b": Register.OTHER_SCALE,
     "y": Register.INPUTS,
-    "squared_norm": Register.RESULT,
+    "weights": Register.WEIGHTS,
+    "start": Register.INPUTS,
+    "fresh": Register.SEED,
+    "limit": Register.OTHER_SCALE,
+    "length": Register.RESULT,
 }
 
 
@@ -57,11 +60,10 @@ class CompiledWorker(Worker):
         self._plan, self._test_plan = plans
         self._tape, self._arena = Tape(), Arena(self._plan)
         self._addresses = {Vector(at): tensor.data_ptr() for at, tensor in enumerate(self.tensors)}
-        self._results = np.zeros(3)  # the turn's loss and right answers; a squared norm
-        self._results_at = self._results.ctypes.data
         self._steady = self._allocate()
         self._order_addresses: list[int] = []
-        self._seed = self._x = self._y = 0
+        self._queued_orders: list[np.ndarray] = []
+        self._seed = self._x = self._y = self._measures_at = 0
         self._spans = self.reached_spans()
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
@@ -69,12 +71,14 @@ class CompiledWorker(Worker):
             return super().train(tasks, out)
         finally:
             self._tape.discard()  # after an error, queued frames may point to freed memory
+            self._queued_orders = []
 
     def begin(self, task: Task) -> None:
         self._tape.eager = False
         super().begin(task)
         self._x, self._y = _addresses(self.rows)
-        self._seed, self._order_addresses, self._results[0] = task.seed, [], 0
+        self._seed, self._order_addresses = task.seed, []
+        self._measures_at = self._measures_at + 8 * TURN_COLUMNS if self.turn else self.measures.ctypes.data
 
     def bind(self, vector: Vector, tensor: Tensor) -> None:
         self._addresses[vector] = self._address(tensor)
@@ -89,7 +93,8 @@ class CompiledWorker(Worker):
         plan, add, arena = self._plan, self._tape.add, self._arena.address
         source, target = self._addresses[weights], self._addresses[into]
         while len(self._order_addresses) < len(self.orders):
-            self._order_addresses.append(self.orders[len(self._order_addresses)].ctypes.data)
+            self._queued_orders.append(self.orders[len(self._order_addresses)])
+            self._order_addresses.append(self._queued_orders[-1].ctypes.data)
         order = self._order_addresses[batch.epoch] + 8 * batch.first
         if source == target and (batch.size > plan.capacity or plan.reuses_weights):
             # An early update would change weights that the rest of the batch has yet to read.
@@ -99,7 +104,7 @@ class CompiledWorker(Worker):
         if self.job.classifies:
             for first, rows in _passes(batch.size, plan.capacity):
                 at, seed, scale = order + 8 * first, self._next_seed(), -lr / batch.size
-                add(plan.classify, arena, source, target, self._x, self._y, at, rows, seed, self._results_at, scale)
+                add(plan.classify, arena, source, target, self._x, self._y, at, rows, seed, self._measures_at, scale)
         else:
             self._step_with_autograd(source, target, batch, order, lr)
         add(plan.finish, arena, source, target)
@@ -117,7 +122,7 @@ class CompiledWorker(Worker):
         with torch.enable_grad():
             loss = self.job.loss(output.clone(), labels)  # a copy, which the loss may change in place
         [gradient] = torch.autograd.grad(loss, output)
-        self._results[0] += loss.item() * batch.size
+        self.measures[self.turn, LOSS] += loss.item() * batch.size
         for first, rows, seed in reversed(passes):
             if first + rows < batch.size:  # only the last pass's activations are still there
                 forward(first, rows, seed)
@@ -137,7 +142,7 @@ class CompiledWorker(Worker):
         self.check_writable(into)
         at, skip = self._addresses, 4 * span.start
         out, first, second, size = at[into] + skip, at[x] + skip, at[y] + skip, span.stop - span.start
-        self._tape.add(_vector_program(kernel), 0, first, out, second, 0, 0, size, 0, self._results_at + 16, a, b)
+        self._tape.add(_vector_program(kernel), 0, first, out, second, 0, 0, size, 0, 0, a, b)
 
     @cached_property
     def _all(self) -> slice:
@@ -153,17 +158,21 @@ class CompiledWorker(Worker):
     def clear(self, vector: Vector) -> None:
         self._apply(vectors.clear, vector, 0.0, vector, 0.0, vector, self._all)
 
-    def subtract(self, into: Vector, x: Vector, y: Vector) -> float:
-        self._apply(vectors.subtract_and_measure, into, 0.0, x, 0.0, y, self._all)
-        self._tape.flush()
-        return math.sqrt(self._results[2])
+    def deliver(self, out: Tensor, factor: float, fresh: bool, limit: float) -> None:
+        self._tape.add(
+            _vector_program(vectors.deliver),
+            weights=self._addresses[self.weights],
+            into=self._address(out),
+            inputs=self._addresses[self.start],
+            rows=self.job.view.size,
+            seed=fresh,
+            result=self._measures_at + 8 * LENGTH,
+            scale=factor,
+            other_scale=limit,
+        )
 
     def reached(self) -> list[bool]:
         return self._plan.reached
-
-    def total_loss(self) -> float:
-        self._tape.flush()
-        return float(self._results[0])
 
     def tensor(self, vector: Vector) -> Tensor:
         self._tape.flush()

@@ -17,7 +17,7 @@ from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.job import Job
 from fedweave.engine.scoring import SCORE_COLUMNS, score
-from fedweave.engine.worker import Worker
+from fedweave.engine.worker import LENGTH, LOSS, Worker
 
 _TEST_BATCH = 128
 
@@ -33,7 +33,6 @@ class GeneralWorker(Worker):
         self._views: dict[Vector, list[Tensor]] = {}
         self._loaded: list[Tensor] = []
         self._reached = [True] * len(self._parameters)
-        self._loss = 0.0
         self._channels_last = _takes_channels_last(job)
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
@@ -43,7 +42,6 @@ class GeneralWorker(Worker):
 
     def begin(self, task: Task) -> None:
         super().begin(task)
-        self._loss = 0.0
         self._load_buffers(task.start)
         seed_globals(task.seed)
 
@@ -86,7 +84,7 @@ class GeneralWorker(Worker):
         targets = [view for view, reached in zip(self._views_of(into), self._reached, strict=True) if reached]
         if targets:
             torch._foreach_add_(targets, [gradient for gradient in gradients if gradient is not None], alpha=-lr)
-        self._loss += loss.item() * batch.size
+        self.measures[self.turn, LOSS] += loss.item() * batch.size
 
     def blend(self, into: Vector, a: float, x: Vector, b: float = 0.0, y: Vector | None = None) -> None:
         self.check_writable(into)
@@ -106,15 +104,17 @@ class GeneralWorker(Worker):
     def clear(self, vector: Vector) -> None:
         self.tensors[vector].zero_()
 
-    def subtract(self, into: Vector, x: Vector, y: Vector) -> float:
-        difference = torch.sub(self.tensors[x], self.tensors[y], out=self.tensors[into])
-        return float(difference.dot(difference)) ** 0.5
+    def deliver(self, out: Tensor, factor: float, fresh: bool, limit: float) -> None:
+        start, weights = self.tensors[self.start], self.tensors[self.weights]
+        self.measures[self.turn, LENGTH] = length = float(weights.dot(weights)) ** 0.5
+        if fresh:
+            out.zero_()
+        if length <= limit:
+            out.sub_(weights.sub_(start), alpha=factor)
+        weights.copy_(start)
 
     def reached(self) -> list[bool]:
         return self._reached
-
-    def total_loss(self) -> float:
-        return self._loss
 
     def tensor(self, vector: Vector) -> Tensor:
         return self.tensors[vector].detach()
@@ -124,7 +124,7 @@ class GeneralWorker(Worker):
         test, scores = self.job.test, np.zeros((len(clients), SCORE_COLUMNS))
         assert test
         self._model.eval()
-        self.tensors[self.weights].copy_(model.weights)
+        self.hold(model)
         self._load(self.weights)
         self._load_buffers(model)
         with borrowed_globals(derive(seed, "test")):

@@ -1,5 +1,7 @@
 """Arithmetic on whole vectors. An output may be the same memory as an input."""
 
+import math
+
 import numpy as np
 
 from fedweave.engine.kernels.ir import LANES
@@ -32,14 +34,22 @@ def add_product(out: Floats, size: int, x: Floats, y: Floats) -> None:
 
 
 @Kernel
-def subtract_and_measure(out: Floats, size: int, x: Floats, y: Floats, squared_norm: Doubles) -> None:
-    """`out = x - y`, and the squared norm of that."""
-    squares = spread(0)
+def deliver(
+    out: Floats, size: int, fresh: int, a: Real, start: Floats, weights: Floats, limit: Real, length: Doubles
+) -> None:
+    """Measure `weights`. If within `limit`, add `a * (start - weights)` to `out`. Then set `weights` to `start`."""
+    even = odd = spread(0)  # two sums hide the latency of adding
+    for at in range(0, size, 2 * LANES):
+        first, second = load(weights, at, size - at), load(weights, at + LANES, size - at - LANES)
+        even, odd = even + first * first, odd + second * second
+    length[0] = math.sqrt(total(even + odd))
+    usable = length[0] <= real(limit)
     for at in range(0, size, LANES):
-        difference = load(x, at, size - at) - load(y, at, size - at)
-        store(out, at, size - at, difference)
-        squares += difference * difference
-    squared_norm[0] = total(squares)
+        origin, summed = load(start, at, size - at), spread(0) if fresh else load(out, at, size - at)
+        if usable:
+            summed += real(a) * (origin - load(weights, at, size - at))
+        store(out, at, size - at, summed)
+        store(weights, at, size - at, origin)
 
 
 @Kernel
