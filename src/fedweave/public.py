@@ -4,6 +4,8 @@ from fedweave.core.errors import ClientWarning, TrainingError
 from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, ServerOptimizer, Stage
 from fedweave.core.updates import Updates
 from fedweave.core.workspace import Workspace
+from fedweave.data.federation import Federation, load_clients, split_clients
+from fedweave.data.partitions import Dirichlet, Iid, Shards
 from fedweave.methods.local.optimizer import LocalTorch
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
@@ -13,12 +15,16 @@ from fedweave.methods.rules.craft import Craft
 from fedweave.methods.rules.mean import Mean
 from fedweave.methods.schedules.sync import Sync
 from fedweave.methods.stages.nova import FedNova
+from fedweave.models.catalogue import build_model
 from fedweave.runtimes.simulator import Result, simulate
 
 __all__ = [
     "ClientWarning",
     "Craft",
+    "Dirichlet",
     "FedNova",
+    "Federation",
+    "Iid",
     "LocalProgram",
     "LocalSgd",
     "LocalTorch",
@@ -34,11 +40,15 @@ __all__ = [
     "ServerSgd",
     "ServerTorch",
     "ServerYogi",
+    "Shards",
     "Stage",
     "Sync",
     "TrainingError",
     "Updates",
     "Workspace",
+    "build_model",
+    "load_clients",
     "preset",
     "simulate",
+    "split_clients",
 ]

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 _NAMES_SHOWN = 10
+_LONGEST_WORD = 100
 
 
 class TrainingError(RuntimeError):
@@ -14,9 +15,16 @@ class ClientWarning(UserWarning):
     """Some clients were left out, and the run goes on without them."""
 
 
+def likeness(word: str, other: str) -> float:
+    """From 0 to 1. An abbreviation, such as `lr` for `learning_rate`, is nearly as good as the word."""
+    word, other = word.lower()[:_LONGEST_WORD], other.lower()
+    abbreviated = len(other) > 1 and other == "".join(part[:1] for part in word.split("_"))
+    return 0.9 if abbreviated else difflib.SequenceMatcher(None, word, other).ratio()
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that is spelt most like `word`."""
-    return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
+    return max(choices, key=lambda choice: likeness(word, choice))
 
 
 def unknown(what: str, word: str, choices: Iterable[str]) -> ValueError:

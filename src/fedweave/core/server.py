@@ -144,7 +144,9 @@ class Server:
         direction, parts["rule"] = pipeline.rule(updates, parts.get("rule"))
         if direction.shape != model.weights.shape:
             raise ValueError(f"the rule must return {len(model.weights)} values, not shape {tuple(direction.shape)}")
-        weights, parts["server"] = pipeline.server(model.weights, direction.to(model.weights.dtype), parts.get("server"))
+        weights, parts["server"] = pipeline.server(
+            model.weights, direction.to(model.weights.dtype), parts.get("server")
+        )
         if not np.isfinite(weights.numpy()).all():
             raise TrainingError(
                 f"round {self.state.version + 1}: the server's step made the model non-finite; lower the server's rate"

@@ -1,7 +1,8 @@
 """Frozen, typed settings: one class is the Python interface, the TOML schema and the reference page."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError
@@ -17,17 +18,26 @@ class Settings(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _check(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        return cls._read(value, validate)
+        return cls._validate_settings(value, validate)
 
     @classmethod
-    def _read(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        for key in value if isinstance(value, Mapping) else ():
-            if key not in cls.model_fields:
-                close = nearest(str(key), cls.model_fields) if cls.model_fields else ""
-                advice = f"did you mean {close!r}?" if close else f"{cls.__name__} has none"
-                context = {"key": key, "nearest": close, "advice": advice}
-                raise PydanticCustomError("unknown_setting", "unknown setting '{key}'; {advice}", context)
+    def _validate_settings(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if isinstance(value, Mapping):
+            value = {key: cls._validate_entry(key, item) for key, item in value.items()}
         return validate(value)
+
+    @classmethod
+    def _validate_entry(cls, key: str, value: Any) -> Any:
+        fields = cls.model_fields
+        if key not in fields:
+            advice = f"did you mean {nearest(str(key), fields)!r}?" if fields else f"{cls.__name__} has none"
+            context = {"key": key, "choices": list(fields), "advice": advice}
+            raise PydanticCustomError("unknown_setting", "unknown setting '{key}'; {advice}", context)
+        annotation = fields[key].annotation
+        if isinstance(value, bool) and annotation is not bool:  # pydantic would read it as 0 or 1
+            raise ValueError(f"{key} cannot be {str(value).lower()}")
+        words = [word for option in (annotation, *get_args(annotation)) for word in get_args(option)]
+        return value.lower() if isinstance(value, str) and value.lower() in words else value
 
     def table(self) -> dict[str, Any]:
         """Every setting that has a value, nested as in an experiment file."""
@@ -38,6 +48,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.table()
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _spelling(kind: object) -> str:
+    """`ResNet-20` and `resnet20` are one kind."""
+    return re.sub("[-_ ]", "", str(kind).lower())
 
 
 class Part(Settings):
@@ -54,16 +69,16 @@ class Part(Settings):
         if Part in cls.__bases__:
             cls.kinds = {}
         elif "kind" in vars(cls):
-            cls.kinds[cls.kind] = cls
+            cls.kinds[_spelling(cls.kind)] = cls
 
     @classmethod
-    def _read(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _validate_settings(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if Part not in cls.__bases__ or not isinstance(value, str | Mapping):
-            return super()._read(value, validate)
+            return super()._validate_settings(value, validate)
         settings = {"kind": value} if isinstance(value, str) else dict(value)
         if "kind" not in settings:
             raise ValueError(f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
-        kind = str(settings.pop("kind")).lower()
+        kind = _spelling(settings.pop("kind"))
         if kind not in cls.kinds:
             raise unknown("kind", kind, cls.kinds)
         return cls.kinds[kind].model_validate(settings)

@@ -83,7 +83,9 @@ class Updates:
         changed = copy.copy(self)
         if matrix is not None:
             if matrix.shape != self.matrix.shape:
-                raise ValueError(f"the new matrix must have shape {tuple(self.matrix.shape)}, not {tuple(matrix.shape)}")
+                raise ValueError(
+                    f"the new matrix must have shape {tuple(self.matrix.shape)}, not {tuple(matrix.shape)}"
+                )
             changed._matrix, changed._grams = _as_matrix(matrix), None
         if weights is not None:
             changed.weights = _shares(weights, len(self))

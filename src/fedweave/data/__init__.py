@@ -1,1 +1,1 @@
-"""Data sources, and their division among clients."""
+"""From a file to clients: sources, partitions and preprocessing."""

@@ -43,7 +43,7 @@ class DatasetRows:
         batch = default_collate([self._dataset[row] for row in rows.tolist()])
         if not (isinstance(batch, list | tuple) and len(batch) == 2):
             raise ValueError("each item of a Dataset must be a pair (x, y)")
-        return _typed(*batch, self._dtype, self._classes)
+        return _typed(batch[0], batch[1], self._dtype, self._classes)
 
 
 Rows = TensorRows | DatasetRows
@@ -87,7 +87,9 @@ class Clients:
 
 def _row_type(rows: Rows) -> str:
     x, y = (rows.x, rows.y) if isinstance(rows, TensorRows) else rows.take(np.arange(1))
-    features, targets = (f"{str(part.dtype).removeprefix('torch.')} of shape {tuple(part.shape[1:])}" for part in (x, y))
+    features, targets = (
+        f"{str(part.dtype).removeprefix('torch.')} of shape {tuple(part.shape[1:])}" for part in (x, y)
+    )
     return f"features {features} and targets {targets}"
 
 
@@ -102,7 +104,9 @@ def _read(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
         return DatasetRows(data, dtype, classes)
     x, y = _typed(data[0], data[1], dtype, classes)
     if not (x.ndim and y.ndim and len(x) == len(y)):
-        raise ValueError(f"x and y must have the same number of rows, but have shapes {tuple(x.shape)} and {tuple(y.shape)}")
+        raise ValueError(
+            f"x and y must have the same number of rows, but have shapes {tuple(x.shape)} and {tuple(y.shape)}"
+        )
     return TensorRows(x, y)
 
 
@@ -113,7 +117,8 @@ def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
     if type(data) is Subset:
         base, rows = data.dataset, torch.as_tensor(data.indices, dtype=torch.long)
         while type(base) is Subset:
-            base, rows = base.dataset, torch.tensor([base.indices[row] for row in rows.tolist()], dtype=torch.long)
+            rows = torch.tensor([base.indices[row] for row in rows.tolist()], dtype=torch.long)
+            base = base.dataset
         if type(base) is TensorDataset:
             return tuple(tensor[rows] for tensor in base.tensors)
     return None

@@ -32,7 +32,9 @@ class Job:
     """A typical client's largest real-valued target, which a model's weights may have to match."""
 
 
-def prepare_job(model: nn.Module, pipeline: Pipeline, train: Population, test: Population | None, loss: Loss | None) -> Job:
+def prepare_job(
+    model: nn.Module, pipeline: Pipeline, train: Population, test: Population | None, loss: Loss | None
+) -> Job:
     """Raises a `ValueError` that names the client whose data does not fit the model or the loss."""
     view, loss = FlatView(model), F.cross_entropy if loss is None else loss
     if isinstance(loss, type) or not callable(loss):
@@ -49,18 +51,24 @@ def prepare_job(model: nn.Module, pipeline: Pipeline, train: Population, test: P
         try:
             output = copy_model(model, share_frozen=True).eval()(x)
         except Exception as error:
-            raise ValueError(f"{trained.describe([client])}: the model cannot take {trained.row_type}: {error}") from error
+            raise ValueError(
+                f"{trained.describe([client])}: the model cannot take {trained.row_type}: {error}"
+            ) from error
         labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1 and not y.is_floating_point()
-        valid = labelled and all([_labels_in_range(each, output, loss) for each in (trained, tested) if each])
+        in_range = [labelled and _labels_in_range(each, output, loss) for each in (trained, tested) if each]
         before = global_state()
         try:
             value = loss(output, y)
         except Exception as error:
-            raise ValueError(f"{trained.describe([client])}: the loss cannot take the model's output: {error}") from error
+            raise ValueError(
+                f"{trained.describe([client])}: the loss cannot take the model's output: {error}"
+            ) from error
         if not (isinstance(value, Tensor) and value.numel() == 1):
             raise ValueError(f"the loss must return one number as a tensor, the batch's mean, not {value!r}")
-        classifies = plain and valid and output.ndim == 2
-        return Job(model, view, pipeline, trained, tested, loss, classifies, global_state() != before, _target_size(trained, y))
+        classifies = plain and all(in_range) and output.ndim == 2
+        return Job(
+            model, view, pipeline, trained, tested, loss, classifies, global_state() != before, _target_size(trained, y)
+        )
 
 
 def _target_size(clients: Clients, sample: Tensor) -> float:

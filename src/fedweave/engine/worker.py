@@ -56,7 +56,7 @@ class Worker(Workspace):
         """No result is read until the last turn is queued, so the compiled path runs them all in one go."""
         summing, turns = out.ndim == 1, []
         self.measures = np.zeros((len(tasks), TURN_COLUMNS))
-        for self.turn, task in enumerate(tasks):  # noqa: B020
+        for self.turn, task in enumerate(tasks):
             report = self._run_program(task)
             limit = self._limit if _buffers_are_usable(report, task) else -1.0
             if summing:

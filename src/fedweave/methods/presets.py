@@ -15,6 +15,8 @@ class Preset(NamedTuple):
     method: Method
 
 
+DEFAULT_PRESET = "craft"
+
 PRESETS = {
     "fedavg": Preset("The size-weighted mean", Method()),
     "fedavgm": Preset("The mean, with server momentum", Method(server=ServerSgd(momentum=0.9))),

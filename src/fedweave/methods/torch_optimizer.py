@@ -15,7 +15,7 @@ OptimizerChoice = Annotated[
 ]
 OptimizerOptions = Annotated[dict[str, Any], Field(description="The optimizer's other arguments, such as `betas`.")]
 
-_BY_NAME = {
+_BY_NAME: dict[str, Callable[..., torch.optim.Optimizer]] = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if inspect.isclass(value) and issubclass(value, torch.optim.Optimizer) and value is not torch.optim.Optimizer

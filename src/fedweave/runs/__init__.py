@@ -1,1 +1,1 @@
-"""Experiment files and run folders."""
+"""Experiments: their files, running them, and the folders they leave."""

@@ -1,13 +1,33 @@
 """How well a model serves its clients."""
 
 import math
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from fedweave.core.server import Failure
 from fedweave.engine.clients import Clients
 
 METRICS = ("accuracy", "accuracy_std", "accuracy_worst10", "test_loss")
+
+_CLIENT_COLUMNS = {
+    "train_rows": pl.Int64,
+    "test_rows": pl.Int64,
+    "accuracy": pl.Float64,
+    "test_loss": pl.Float64,
+    "failed_updates": pl.Int64,
+    "last_failure": pl.String,
+}
+
+
+class Scored(NamedTuple):
+    """One evaluation."""
+
+    clients: np.ndarray
+    losses: np.ndarray
+    accuracies: np.ndarray
 
 
 def per_client(scores: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -29,13 +49,18 @@ def summarise(losses: np.ndarray, accuracies: np.ndarray) -> dict[str, float | N
     return figures
 
 
-def client_table(test: Clients, clients: np.ndarray, losses: np.ndarray, accuracies: np.ndarray) -> pl.DataFrame:
-    names = [test.names[client] for client in clients]
-    return pl.DataFrame(
-        {
-            "client": names if all(type(name) is int for name in names) else list(map(str, names)),
-            "test_rows": test.sizes[clients],
-            "accuracy": accuracies,
-            "test_loss": losses,
-        }
-    ).fill_nan(None)
+def client_table(train: Clients, test: Clients | None, scored: Scored | None, failures: list[Failure]) -> pl.DataFrame:
+    """A row for every client that has training or test data."""
+    rows: dict[Any, dict[str, Any]] = defaultdict(lambda: {"train_rows": 0, "test_rows": 0, "failed_updates": 0})
+    for clients in filter(None, (train, test)):
+        for name, size in zip(clients.names, clients.sizes.tolist(), strict=True):
+            rows[name][f"{clients.purpose}_rows"] = size
+    if test and scored:
+        for client, loss, accuracy in zip(*(column.tolist() for column in scored), strict=True):
+            rows[test.names[client]] |= {"accuracy": accuracy, "test_loss": loss}
+    for failure in failures:
+        row = rows[train.names[failure.client]]
+        row |= {"failed_updates": row["failed_updates"] + 1, "last_failure": failure.reason}
+    names = list(rows) if all(type(name) is int for name in rows) else list(map(str, rows))
+    table = pl.DataFrame(list(rows.values()), schema=_CLIENT_COLUMNS).fill_nan(None)
+    return table.insert_column(0, pl.Series("client", names))

@@ -23,8 +23,8 @@ from fedweave.engine.clients import Population
 from fedweave.engine.engine import Choice, Engine, Path
 from fedweave.engine.job import Loss, prepare_job
 from fedweave.methods.method import Method
-from fedweave.methods.presets import preset
-from fedweave.runtimes.metrics import METRICS, client_table, per_client, summarise
+from fedweave.methods.presets import DEFAULT_PRESET, preset
+from fedweave.runtimes.metrics import METRICS, Scored, client_table, per_client, summarise
 
 Round = dict[str, Any]
 """One row of the history."""
@@ -51,8 +51,8 @@ class Result:
     """A trained copy. The caller's model is untouched."""
     history: pl.DataFrame
     """A row per round."""
-    clients: pl.DataFrame | None
-    """A row per test client, at the last evaluation."""
+    clients: pl.DataFrame
+    """A row per client, with its scores at the last evaluation."""
     failures: list[Failure]
     """The updates that were left out."""
     engine: Choice
@@ -65,7 +65,7 @@ def simulate(
     train: Population,
     test: Population | None = None,
     *,
-    method: Method | str = "craft",
+    method: Method | str = DEFAULT_PRESET,
     rounds: int = 100,
     seed: int = 0,
     loss: Loss | None = None,
@@ -122,14 +122,16 @@ class Simulation:
         self._model = self._server.state.model
         self._failures: list[Failure] = []
         self._failing: dict[int, Failure] = {}
-        self._scored: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._scored: Scored | None = None
         self._unscorable: set[int] = set()
         for clients in (job.train, job.test):
             if clients and (empty := np.flatnonzero(clients.sizes == 0).tolist()):
                 _warn(f"{clients.describe(empty)}: no rows, so skipped")
         self._tested = self._sampled = np.flatnonzero(job.test.sizes if job.test else [])
         if settings.eval_clients:
-            self._sampled = np.sort(generator(settings.seed, "tested").permutation(self._tested)[: settings.eval_clients])
+            self._sampled = np.sort(
+                generator(settings.seed, "tested").permutation(self._tested)[: settings.eval_clients]
+            )
 
     def run(self, on_round: Callable[[Round], None] | None = None) -> None:
         with use_cores(self.workers), closing(self._engine):
@@ -143,9 +145,9 @@ class Simulation:
     def result(self) -> Result:
         job, model = self._job, copy_model(self._job.model)
         job.view.write(self._model, model)
-        history = pl.DataFrame(self.history, infer_schema_length=None)
+        history = pl.DataFrame(self.history or {"round": [], "seconds": []}, infer_schema_length=None)
         history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
-        clients = client_table(job.test, *self._scored) if job.test and self._scored else None
+        clients = client_table(job.train, job.test, self._scored, self._failures)
         return Result(model, history, clients, self._failures, self.engine)
 
     def _round(self) -> Round:
@@ -163,7 +165,7 @@ class Simulation:
     def _note_failures(self, step: Step) -> None:
         self._failures += step.failures
         self._failing = {} if step.clients else self._failing | {failure.client: failure for failure in step.failures}
-        hopeless = len(self._failing) >= min(_FAILURES_IN_A_ROW, np.count_nonzero(self._job.train.sizes))
+        hopeless = len(self._failing) >= min(_FAILURES_IN_A_ROW, int(np.count_nonzero(self._job.train.sizes)))
         untrained = step.round == self._settings.rounds and not any(row["clients"] for row in self.history)
         if self._failing and (hopeless or untrained):
             causes = "; ".join(self._causes(list(self._failing.values())))
@@ -188,7 +190,7 @@ class Simulation:
         if new := sorted(set(clients[~np.isfinite(losses)].tolist()) - self._unscorable):
             _warn(f"round {round_}, {test.describe(new)}: the loss is not finite, and is left out of test_loss")
             self._unscorable.update(new)
-        self._scored = clients, losses, accuracies
+        self._scored = Scored(clients, losses, accuracies)
         return summarise(losses, accuracies)
 
 

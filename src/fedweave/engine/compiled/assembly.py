@@ -90,4 +90,4 @@ def _operand(argument: Argument) -> Operand:
         argument = argument.start
     if isinstance(argument, float):
         [argument] = struct.unpack("q", struct.pack("d", argument))
-    return Operand(Register.PROGRAM, 0, int(argument))  # type: ignore[arg-type]
+    return Operand(Register.PROGRAM, 0, int(argument))

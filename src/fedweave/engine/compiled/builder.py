@@ -65,7 +65,8 @@ class Winners(NamedTuple):
     pixels: np.ndarray
 
 
-class Value(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Value:
     """A tensor of the model. Reshaping or permuting it changes only `index`."""
 
     buffer: Buffer

@@ -34,7 +34,8 @@ def compile_job(job: Job) -> Plans:
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
     require(not job.loss_is_random, "the loss draws random numbers")
     model, shape = copy_model(job.model, share_frozen=True), tuple(x.shape[1:])
-    return Plans(compile_model(model, job.view, shape, True), job.test and compile_model(model, job.view, shape, False))
+    train = compile_model(model, job.view, shape, training=True)
+    return Plans(train, compile_model(model, job.view, shape, training=False) if job.test else None)
 
 
 def compile_model(model: nn.Module, view: FlatView, shape: tuple[int, ...], training: bool) -> Plan:
@@ -53,7 +54,9 @@ def compile_model(model: nn.Module, view: FlatView, shape: tuple[int, ...], trai
     raise Unsupported("the kernels' result differs from autograd's")
 
 
-def errors_against_autograd(plan: Plan, model: nn.Module, view: FlatView, shape: tuple[int, ...]) -> tuple[float, float]:
+def errors_against_autograd(
+    plan: Plan, model: nn.Module, view: FlatView, shape: tuple[int, ...]
+) -> tuple[float, float]:
     """The relative error of the output, and of the worst parameter's gradient, on one random batch."""
     rows, tape, arena = min(plan.capacity, 3), Tape(), Arena(plan)
     weights = view.read(model).weights

@@ -68,7 +68,9 @@ class Plan:
 def _parameters(model: nn.Module, view: FlatView) -> dict[str, Parameter]:
     vectors = Region(Register.WEIGHTS, 0, view.size), Region(Register.INTO, 0, view.size)
     parameters = {
-        slot.name: Parameter(tuple(slot.shape), *(vector.part(slot.span.start, slot.shape.numel()) for vector in vectors))
+        slot.name: Parameter(
+            tuple(slot.shape), *(vector.part(slot.span.start, slot.shape.numel()) for vector in vectors)
+        )
         for slot in view.slots
     }
     frozen = ((name, values) for name, values in model.named_parameters() if name not in parameters)
@@ -93,7 +95,9 @@ def _pool_before_relu(graph: Graph) -> Graph:
     return graph._replace(calls=calls)
 
 
-def _lower(builder: Builder, graph: Graph, parameters: Mapping[str, Parameter]) -> tuple[Buffer, Region, tuple[int, ...]]:
+def _lower(
+    builder: Builder, graph: Graph, parameters: Mapping[str, Parameter]
+) -> tuple[Buffer, Region, tuple[int, ...]]:
     """Write the graph's instructions. Returns the output, the region for its step, and its shape."""
     needed = {graph.output.number}
     for at in reversed(range(len(graph.calls))):

@@ -86,7 +86,9 @@ class CompiledWorker(Worker):
 
     def _address(self, vector: Tensor) -> int:
         if vector.dtype != torch.float32 or vector.shape != (self.job.view.size,) or not vector.is_contiguous():
-            raise ValueError(f"expected {self.job.view.size} adjacent float32 values, not {vector.dtype} {vector.shape}")
+            raise ValueError(
+                f"expected {self.job.view.size} adjacent float32 values, not {vector.dtype} {vector.shape}"
+            )
         return vector.data_ptr()
 
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
@@ -199,7 +201,9 @@ class CompiledWorker(Worker):
             for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
                 rows, result = test.rows[client], results + at * scores.strides[0]
                 x, y = _addresses(rows)
-                passes = [(order + 8 * first, count, self._next_seed()) for first, count in _passes(size, plan.capacity)]
+                passes = [
+                    (order + 8 * first, count, self._next_seed()) for first, count in _passes(size, plan.capacity)
+                ]
                 if self.job.classifies:
                     for each in passes:
                         tape.add(plan.classify, arena.address, weights, 0, x, y, *each, result)

@@ -98,7 +98,7 @@ def _answer(pipe: Connection, worker: GeneralWorker) -> None:
             out = torch.empty(shape, dtype=worker.job.view.dtype)
             reports = worker.train([replace(task, start=models[task.start]) for task in tasks], out)
             pipe.send_bytes(dumps((None, reports)))
-            pipe.send_bytes(out.view(-1).numpy())
+            pipe.send_bytes(out.view(-1).numpy().data)
         else:
             key, clients, seed = arguments
             pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, seed))))

@@ -122,7 +122,9 @@ def mish(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
 def gelu(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
     bell = exp(-0.5 * x * x)
     t = 1 / (1 + 0.3275911 * 0.7071067811865476 * _magnitude(x))  # Abramowitz and Stegun 7.1.26, good to 1.5e-7
-    tail = 0.5 * bell * t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    tail = (
+        0.5 * bell * t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    )
     gate = if_above(x, 0, 1 - tail, tail)
     return x * gate, gate + x * bell * 0.3989422804014327
 

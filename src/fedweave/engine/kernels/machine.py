@@ -67,7 +67,9 @@ class Kernel:
         self._function = function
         self.parameters = [name for name in function.__annotations__ if name != "return"]
         # Variants get cache files of their own, so that two processes never race for one file's slots.
-        closed_over = [getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in function.__closure__ or ()]
+        closed_over = [
+            getattr(cell.cell_contents, "__name__", cell.cell_contents) for cell in function.__closure__ or ()
+        ]
         variant = "_".join(map(str, [function.__name__, *closed_over, ir.LANES, _SOURCES.hexdigest()[:8]]))
         function.__qualname__ = variant
 

@@ -73,7 +73,9 @@ def _transpose_tile(_: Any, adds: Any, target: Any, origin: Any) -> Any:
 def transpose_kernel(adds: bool) -> Kernel:
     """Copy or add `source[source_rows[i] + j]` to `out[out_rows[j] + i]`, for `i < height` and `j < width`."""
 
-    def transpose(out: Floats, out_rows: Indices, source: Floats, source_rows: Indices, height: int, width: int) -> None:
+    def transpose(
+        out: Floats, out_rows: Indices, source: Floats, source_rows: Indices, height: int, width: int
+    ) -> None:
         for i in range(0, height, LANES):
             for j in range(0, width, LANES):
                 target = shift(out, i), shift(out_rows, j), width - j

@@ -32,7 +32,8 @@ class Craft(Rule):
         default="halfspace", description="`halfspace` asks for at least each client's share; `equality` for just that."
     )
     step: Literal["scaled", "unit"] = Field(
-        default="scaled", description="`scaled` multiplies each layer by its clients' mean update norm; `unit` does not."
+        default="scaled",
+        description="`scaled` multiplies each layer by its clients' mean update norm; `unit` does not.",
     )
 
     @property

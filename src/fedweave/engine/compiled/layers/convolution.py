@@ -150,7 +150,9 @@ class _Convolution:
             "values": builder.buffer(self.filters * windows).values,
         }
         patches = table(self.pixels.ravel()[pool.pixels])
-        builder.run(list_winners, edges=table(pool.edges), patches=patches, winners=pool.winners, step=pool.step, **lists)
+        builder.run(
+            list_winners, edges=table(pool.edges), patches=patches, winners=pool.winners, step=pool.step, **lists
+        )
         if self.x.learns:
             self._patches(lists, builder.step(self.x), self.by_filter, to_image=True)
         if self.weight.step:

@@ -21,12 +21,15 @@ DROPOUTS = {F.dropout: None, F.dropout2d: 1}
 
 def _spellings(*names: str) -> list[Any]:
     """Every function and method of these names, in place or not."""
-    found = (getattr(home, name + end, None) for name in names for home in (F, torch, torch.Tensor) for end in ("", "_"))
+    found = (
+        getattr(home, name + end, None) for name in names for home in (F, torch, torch.Tensor) for end in ("", "_")
+    )
     return [function for function in found if function is not None]
 
 
 def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, b: float = 0.0) -> Value:
-    x, index = builder.whole(input)
+    whole = builder.whole(input)
+    x = whole.buffer
     out, (forward, backward) = builder.buffer(x.size, x), activation_kernels(formula)
     shared: dict[str, Any] = {"size": per_row(x.size), "x": x.values, "a": float(a), "b": float(b)}
     builder.run(forward, out=out.values, **shared)
@@ -35,10 +38,12 @@ def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, 
     def _() -> None:
         builder.run(backward, x_step=builder.step(x), out_step=builder.step(out), **shared)
 
-    return Value(out, index)
+    return Value(out, whole.index)
 
 
-def _without_settings(formula: Formula, a: float, b: float, builder: Builder, input: Value, inplace: bool = False) -> Value:
+def _without_settings(
+    formula: Formula, a: float, b: float, builder: Builder, input: Value, inplace: bool = False
+) -> Value:
     return _activate(builder, input, formula, a, b)
 
 
@@ -113,7 +118,9 @@ def multiply(builder: Builder, input: Value, other: Value | float) -> Value:
     def _() -> None:
         for term, partner in ((x, y), (y, x)):
             if term.learns:
-                builder.run(vectors.add_product, out=builder.step(term), size=size, x=builder.step(out), y=partner.values)
+                builder.run(
+                    vectors.add_product, out=builder.step(term), size=size, x=builder.step(out), y=partner.values
+                )
 
     return Value(out, first.index)
 

@@ -9,17 +9,17 @@ import torch
 from torch.nn import functional as F
 
 from fedweave.engine.compiled.assembly import Argument, per_row
-from fedweave.engine.compiled.builder import Builder, Parameter, Value, require
+from fedweave.engine.compiled.builder import Buffer, Builder, Parameter, Value, require
 from fedweave.engine.compiled.layers.registry import lowers
 from fedweave.engine.kernels import group_norm as kernels
 from fedweave.engine.kernels.softmax import softmax_kernels
 from fedweave.engine.kernels.vectors import scale
 
 
-def _with_axis_last(builder: Builder, input: Value, axis: int) -> Value:
+def _with_axis_last(builder: Builder, input: Value, axis: int) -> tuple[Buffer, np.ndarray]:
     moved = np.moveaxis(input.index, axis, -1)
     x = builder.arrange(input.buffer, moved)
-    return Value(x, np.moveaxis(np.arange(x.size).reshape(moved.shape), -1, axis))
+    return x, np.moveaxis(np.arange(x.size).reshape(moved.shape), -1, axis)
 
 
 @lowers(F.group_norm)
@@ -62,7 +62,9 @@ def group_norm(
     return Value(out, index)
 
 
-def _softmax(log: bool, builder: Builder, input: Value, dim: int | None, _stacklevel: int = 3, dtype: Any = None) -> Value:
+def _softmax(
+    log: bool, builder: Builder, input: Value, dim: int | None, _stacklevel: int = 3, dtype: Any = None
+) -> Value:
     rank = len(input.shape) + 1
     axis = (int(rank not in (1, 3)) if dim is None else dim % rank) - 1
     require(axis >= 0, "it takes a softmax over the batch")
@@ -73,7 +75,9 @@ def _softmax(log: bool, builder: Builder, input: Value, dim: int | None, _stackl
 
     @builder.on_backward(out)
     def _() -> None:
-        builder.run(backward, x_step=builder.step(x), rows=rows, width=width, out=out.values, out_step=builder.step(out))
+        builder.run(
+            backward, x_step=builder.step(x), rows=rows, width=width, out=out.values, out_step=builder.step(out)
+        )
 
     return Value(out, index)
 

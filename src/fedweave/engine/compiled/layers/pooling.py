@@ -119,7 +119,7 @@ def _largest(builder: Builder, input: Value, windows: Windows) -> Value:
 
 def _mean(builder: Builder, input: Value, windows: Windows, filled: np.ndarray | float = 1.0) -> Value:
     x, result, shared = _layout(builder, input, windows)
-    counts = np.outer(*([len(window) for window in axis] for axis in windows))
+    counts = np.outer(list(map(len, windows[0])), list(map(len, windows[1])))
     out, factors = result.buffer, constant((filled / counts).astype(np.float32))
     builder.run(mean_pool_kernel(False), x=x.values, out=out.values, factors=factors, **shared)
 

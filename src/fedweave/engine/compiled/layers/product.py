@@ -14,10 +14,10 @@ _SHORTEST_BLOCK = 64
 
 
 class Axis(NamedTuple):
-    """Offsets into a region, of which a pass uses the first `count`."""
+    """Offsets into a region, of which a pass uses the first `used`."""
 
     offsets: np.ndarray
-    count: Operand | int
+    used: Operand | int
 
 
 def fixed(offsets: np.ndarray) -> Axis:
@@ -42,7 +42,7 @@ def product(
     With a `bias`, the sum is added to that instead of to the old value.
     """
     (out_values, out_rows), (left_values, left_rows, taps), (right_values, stride) = out, left, right
-    if out_rows.count != left_rows.count:
+    if out_rows.used != left_rows.used:
         raise IndexError("a product's sides differ in their rows")
     out_values = out_values.part(0, int(out_rows.offsets.max()) + width)
     left_values = left_values.part(0, int(left_rows.offsets.max() + taps.offsets.max()) + 1)
@@ -50,12 +50,12 @@ def product(
     tables = {"out_rows": table(out_rows.offsets), "left_rows": table(left_rows.offsets), "taps": table(taps.offsets)}
     for first, columns, vectors in column_spans(width):
         builder.run(
-            product_kernel(_height(out_rows.count, vectors), vectors, columns % LANES != 0),
+            product_kernel(_height(out_rows.used, vectors), vectors, columns % LANES != 0),
             out=out_values.part(first),
-            rows=out_rows.count,
+            rows=out_rows.used,
             width=columns,
             left=left_values,
-            depth=taps.count,
+            depth=taps.used,
             right=right_values.part(first),
             stride=stride,
             block=max(_SHORTEST_BLOCK, _RIGHT_BLOCK // columns),

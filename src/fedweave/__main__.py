@@ -1,0 +1,3 @@
+from fedweave.cli.app import app
+
+app(prog_name="fedweave")

@@ -1,0 +1,20 @@
+"""Printing, such that users' text is never read as markup or as terminal codes."""
+
+from rich.console import Console
+from rich.text import Text
+
+results = Console(markup=False, emoji=False, highlight=False)
+messages = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def printable(text: object) -> str:
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in str(text))
+
+
+def tell(heading: str, text: object) -> None:
+    results.print(Text.assemble((f"{heading:<9}", "bold"), printable(text)), soft_wrap=True)
+
+
+def complain(heading: str, text: object) -> None:
+    style = "bold red" if heading == "Error" else "bold yellow"
+    messages.print(Text.assemble((f"{heading}: ", style), printable(text)), soft_wrap=True)

@@ -1,0 +1,86 @@
+"""NumPy's NPZ files."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.npyio import NpzFile
+
+from fedweave.core.errors import unknown
+from fedweave.data.samples import Categories, Samples, make_samples, require_memory
+
+_FEATURES = ("x", "images", "image", "features", "data", "inputs", "arr_0")
+_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_CLASS_NAMES = ("classes", "class_names", "target_names")
+_PARTS = ("train", "val", "valid", "validation", "test")
+_PART = re.compile("^({0})_|_({0})$".format("|".join(_PARTS)))
+
+
+def read_npz(path: Path, features: str | None, label: str | None, client: str | None) -> Samples:
+    if not zipfile.is_zipfile(path):
+        raise ValueError("this is not a whole NPZ file; write one with numpy.savez(path, x=x, y=y)")
+    with np.load(path, allow_pickle=False) as file:
+        arrays = _Arrays(file)
+        features, label = features or arrays.usual(_FEATURES, "features"), label or arrays.usual(_LABELS, "label")
+        if label.lower() == features.lower():
+            raise ValueError(f"{label!r} cannot be both the features and the label")
+        labels = arrays.categories(label, "label", _CLASS_NAMES if label.lower() in _LABELS else ())
+        owners = arrays.categories(client, "client", ()) if client else None
+        for other in filter(None, (label, client)):
+            if arrays.parts(other).keys() != arrays.parts(features).keys():
+                stored = (", ".join(arrays.parts(name).values()) for name in (features, other))
+                raise ValueError("the arrays {} do not pair up with {}".format(*stored))
+        return make_samples(arrays.read(features), labels, owners)
+
+
+class _Arrays:
+    """Finds arrays in any letter case, and joins those that are stored in parts, such as `x_train` and `x_test`."""
+
+    def __init__(self, file: NpzFile) -> None:
+        self._file = file
+        self._by_name: dict[str, dict[str, list[str]]] = {}
+        for key in file.files:
+            part = _PART.search(key.lower())
+            parts = self._by_name.setdefault(_PART.sub("", key.lower(), count=1), {})
+            parts.setdefault(part[0].strip("_") if part else "", []).append(key)
+
+    def usual(self, names: tuple[str, ...], setting: str) -> str:
+        found = [name for name in names if name in self._by_name]
+        if len(found) != 1:
+            keys = ", ".join(self._file.files) or "nothing"
+            raise ValueError(f"cannot tell which array is the {setting} among {keys}; name it with data.{setting}")
+        return found[0]
+
+    def parts(self, name: str) -> dict[str, str]:
+        if name in self._file.files:
+            return {"": name}
+        if name.lower() not in self._by_name:
+            raise unknown("array", name, self._file.files)
+        parts = self._by_name[name.lower()]
+        chosen = {part: parts[part] for part in (("",) if "" in parts else _PARTS) if part in parts}
+        if twins := next((keys for keys in chosen.values() if len(keys) > 1), None):
+            raise ValueError(f"{name!r} could mean any of {', '.join(twins)}")
+        return {part: key for part, [key] in chosen.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        keys = list(self.parts(name).values())
+        assert self._file.zip
+        members = (member for member in self._file.zip.infolist() if member.filename.removesuffix(".npy") in keys)
+        require_memory(sum(member.file_size for member in members))
+        try:
+            first, *others = (np.asarray(self._file[key]) for key in keys)
+            return np.concatenate([first, *others]) if others else first
+        except (ValueError, MemoryError) as error:
+            pickled = "holds Python objects, which are never loaded; save it as numbers, or as text with astype(str)"
+            problem = pickled if "allow_pickle" in str(error) else f"cannot be read: {error}"
+            raise ValueError(f"array {' + '.join(keys)} {problem}") from error
+
+    def categories(self, name: str, role: str, name_lists: tuple[str, ...]) -> Categories:
+        """Numbers get their names from an array with the plural name, such as `domains` for `domain`."""
+        values = self.read(name)
+        for key in (f"{name.lower()}s", *name_lists):
+            if key in self._by_name and (names := self.read(key)).ndim == 1 and names.dtype.kind in "SU":
+                text = np.strings.decode(names, "utf-8") if names.dtype.kind == "S" else names
+                return Categories.of(values, f"the {role} {name!r}", text.tolist())
+        return Categories.of(values, f"the {role} {name!r}")

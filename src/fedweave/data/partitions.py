@@ -1,0 +1,105 @@
+"""Dealing rows out to simulated clients."""
+
+from abc import abstractmethod
+from typing import Self
+
+import numpy as np
+from pydantic import Field
+
+from fedweave.core.settings import Part
+
+_MOST_CLIENTS, _ROWS_PER_CLIENT = 100, 60
+_USUAL_MIN_ROWS = 20
+
+
+class Partition(Part):
+    """Gives every row to exactly one client."""
+
+    clients: int | None = Field(default=None, ge=1, description="Default: 100, or one per 60 rows if that is fewer.")
+
+    def fitted(self, rows: int) -> Self:
+        """These settings with their defaults worked out for `rows` rows. Raises if there are too few."""
+        clients = self.clients or min(_MOST_CLIENTS, max(rows // _ROWS_PER_CLIENT, 2))
+        fitted = self.model_copy(update={"clients": clients})._fill(rows // clients)
+        if clients * (each := fitted._rows_needed()) > rows:
+            raise ValueError(
+                f"{clients:,} clients of {each:,} or more rows need {clients * each:,} rows, but there are {rows:,}"
+            )
+        return fitted
+
+    def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Each row's client."""
+        fitted, shuffle = self.fitted(len(labels)), random.permutation(len(labels))
+        assert fitted.clients
+        by_label = shuffle[np.argsort(labels[shuffle], kind="stable")]
+        owners = np.empty(len(labels), np.int64)
+        owners[by_label] = fitted._deal(np.unique(labels, return_counts=True)[1], fitted.clients, random)
+        return owners
+
+    def _fill(self, mean_rows: int) -> Self:
+        return self
+
+    def _rows_needed(self) -> int:
+        return 1
+
+    @abstractmethod
+    def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
+        """The clients of rows that are sorted by label, where the labels have these counts."""
+
+
+class Iid(Partition):
+    """Equal shares, drawn at random."""
+
+    kind = "iid"
+
+    def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
+        return random.permutation(counts.sum()) % clients
+
+
+class Shards(Partition):
+    """The rows are sorted by label and cut into equal shards, of which each client gets a few."""
+
+    kind = "shards"
+    shards: int = Field(default=2, ge=1, description="Shards per client.")
+
+    def _rows_needed(self) -> int:
+        return self.shards
+
+    def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
+        rows, shards = counts.sum(), clients * self.shards
+        return (random.permutation(shards) % clients)[np.arange(rows) * shards // rows]
+
+
+class Dirichlet(Partition):
+    """Each label is shared out in proportions drawn from a Dirichlet distribution, so labels and sizes are skewed."""
+
+    kind = "dirichlet"
+    alpha: float = Field(default=0.1, ge=1e-6, le=1e9, description="Smaller is more skewed.")
+    min_rows: int | None = Field(
+        default=None, ge=1, description="The fewest rows a client gets. Default: 20, or half the mean if that is less."
+    )
+
+    def _fill(self, mean_rows: int) -> Self:
+        return self.model_copy(update={"min_rows": self.min_rows or max(min(_USUAL_MIN_ROWS, mean_rows // 2), 1)})
+
+    def _rows_needed(self) -> int:
+        return self.min_rows or 1
+
+    def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
+        shares = (random.multinomial(count, random.dirichlet(np.full(clients, self.alpha))) for count in counts)
+        owners = np.concatenate([np.repeat(np.arange(clients), share) for share in shares])
+        # Drawing again until every client is large enough may never end, so the others give up spare rows.
+        lacking = np.maximum(self._rows_needed() - np.bincount(owners, minlength=clients), 0)
+        spare = np.flatnonzero(random_ranks(owners, random) >= self._rows_needed())
+        given = np.sort(random.choice(spare, lacking.sum(), replace=False))  # in runs of one label, to keep the skew
+        turns = random.permutation(clients)
+        owners[given] = np.repeat(turns, lacking[turns])
+        return owners
+
+
+def random_ranks(owners: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Each row's place in a shuffle of its own client's rows."""
+    shuffle, sizes = random.permutation(len(owners)), np.bincount(owners)
+    order, ranks = shuffle[np.argsort(owners[shuffle], kind="stable")], np.empty(len(owners), np.int64)
+    ranks[order] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return ranks

@@ -1,0 +1,57 @@
+"""Choosing the reader for a path."""
+
+import gzip
+import zipfile
+import zlib
+from pathlib import Path
+
+from pydantic import Field
+
+from fedweave.core.settings import Settings
+from fedweave.data.idx import is_idx, read_idx
+from fedweave.data.npz import read_npz
+from fedweave.data.samples import Categories, Samples, make_samples
+
+DIGITS = "digits"
+
+
+class DataSettings(Settings):
+    """Where the rows come from, and how they are prepared."""
+
+    path: str = Field(default=DIGITS, min_length=1, description="An NPZ file, an IDX file or folder, or `digits`.")
+    features: str | None = Field(default=None, description="The NPZ array of features. Default: `x` or the like.")
+    label: str | None = Field(default=None, description="The NPZ array of labels. Default: `y` or the like.")
+    client: str | None = Field(default=None, description="The NPZ array that says whose each row is.")
+    test_share: float = Field(default=0.2, ge=0, lt=1, description="The share of each client's rows kept for testing.")
+    standardise: bool = Field(default=True, description="Scale the features to mean 0 and deviation 1.")
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.path.lower() == DIGITS
+
+    def read(self) -> Samples:
+        try:
+            return self._read(Path(self.path).expanduser())
+        except ValueError as error:
+            raise ValueError(f"{self.path}: {error}") from error
+        except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{self.path}: a file is damaged or cut short ({error})") from error
+
+    def _read(self, path: Path) -> Samples:
+        if not (self.is_embedded or path.exists()):
+            raise ValueError("there is no such file or folder")
+        if not (self.is_embedded or is_idx(path)):
+            if path.suffix.lower() != ".npz":
+                raise ValueError("only NPZ files (*.npz) and IDX files (like train-images-idx3-ubyte.gz) can be read")
+            return read_npz(path, self.features, self.label, self.client)
+        if named := next((key for key in ("features", "label", "client") if getattr(self, key)), None):
+            raise ValueError(f"this data has images and labels but no named arrays, so data.{named} does not apply")
+        return _digits() if self.is_embedded else read_idx(path)
+
+
+def _digits() -> Samples:
+    """Alpaydin and Kaynak's 1,797 handwritten digits from the UCI repository, which scikit-learn ships."""
+    from sklearn.datasets import load_digits  # takes most of a second to import
+
+    digits = load_digits()
+    return make_samples(digits.images, Categories.of(digits.target, "the label"))

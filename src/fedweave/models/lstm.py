@@ -1,0 +1,43 @@
+"""A recurrent classifier."""
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedweave.models.architecture import Architecture, Problem
+
+
+class Lstm(Architecture):
+    """An LSTM that reads token ids, or rows of measurements, and classifies from its last step."""
+
+    kind = "lstm"
+    takes_tokens = True
+    hidden: int = Field(default=256, ge=1, le=8192, description="Units per layer.")
+    layers: int = Field(default=2, ge=1, le=32, description="Stacked layers.")
+    embedding: int = Field(default=8, ge=1, le=8192, description="Values per token.")
+
+    def _build(self, problem: Problem) -> nn.Module:
+        if problem.vocabulary:
+            tokens = nn.Embedding(problem.vocabulary, self.embedding)
+            return LastStep(tokens, self.embedding, self.hidden, self.layers, problem.classes)
+        if len(problem.shape) not in (1, 3):
+            raise ValueError(f"model lstm needs sequences or images, but the rows have shape {problem.shape}")
+        features = problem.shape[0] * problem.shape[2] if len(problem.shape) == 3 else 1
+        return LastStep(Lines(), features, self.hidden, self.layers, problem.classes)
+
+
+class Lines(nn.Module):
+    """An image's lines, or a vector's values, as the steps of a sequence."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(2) if x.ndim == 2 else x.transpose(1, 2).flatten(2)
+
+
+class LastStep(nn.Module):
+    def __init__(self, steps: nn.Module, features: int, hidden: int, layers: int, classes: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.lstm = nn.LSTM(features, hidden, layers, batch_first=True)
+        self.fc = nn.Linear(hidden, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc(self.lstm(self.steps(x))[0][:, -1])

@@ -1,0 +1,63 @@
+"""Stacks of dense layers and convolutions."""
+
+import math
+from itertools import pairwise
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
+from fedweave.models.architecture import Architecture, Problem
+
+_KERNEL = 5
+
+
+class Mlp(Architecture):
+    """Dense layers with ReLU. With no hidden layer it is logistic regression."""
+
+    kind = "mlp"
+    hidden: tuple[Annotated[int, Field(ge=1, le=32_768)], ...] = Field(
+        default=(200, 200), max_length=100, description="The hidden layers' widths."
+    )
+
+    def _build(self, problem: Problem) -> nn.Module:
+        return nn.Sequential(*_dense(math.prod(problem.shape), *self.hidden, problem.classes))
+
+
+class LeNet(Architecture):
+    """LeNet-5 with ReLU and max pooling: 6 and 16 filters, then 120 and 84 units."""
+
+    kind = "lenet"
+
+    def _build(self, problem: Problem) -> nn.Module:
+        layers, features = _convolutions(self._image(problem), (6, 16), padded_below=(32, 8))
+        return nn.Sequential(*layers, *_dense(features, 120, 84, problem.classes))
+
+
+class Cnn(Architecture):
+    """Two convolutions of 64 filters with max pooling, then 384 and 192 units."""
+
+    kind = "cnn"
+
+    def _build(self, problem: Problem) -> nn.Module:
+        layers, features = _convolutions(self._image(problem), (64, 64), padded_below=(20, 8))
+        return nn.Sequential(*layers, *_dense(features, 384, 192, problem.classes))
+
+
+def _dense(*widths: int) -> list[nn.Module]:
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return [nn.Flatten(), *layers[:-1]]
+
+
+def _convolutions(
+    image: tuple[int, int, int], filters: tuple[int, ...], padded_below: tuple[int, ...]
+) -> tuple[list[nn.Module], int]:
+    """The layers, and the size of their output. Small images are padded, so that they do not shrink to nothing."""
+    (channels, *sides), layers = image, list[nn.Module]()
+    for width, small in zip(filters, padded_below, strict=True):
+        padding = _KERNEL // 2 if min(sides) < small else 0
+        sides = [side + 2 * padding - _KERNEL + 1 for side in sides]
+        window = min(2, *sides)
+        layers += [nn.Conv2d(channels, width, _KERNEL, padding=padding), nn.ReLU(), nn.MaxPool2d(window)]
+        channels, sides = width, [side // window for side in sides]
+    return layers, channels * math.prod(sides)

@@ -1,0 +1,66 @@
+"""Saying what is wrong with an experiment, in the file's own terms."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from fedweave.core.errors import likeness
+from fedweave.core.settings import Part, Settings
+from fedweave.runs.experiment import Experiment
+
+_MOST_PROBLEMS = 10
+_SAME_TABLE = 0.15  # the head start of keys in the table where the wrong one stands
+
+
+def explain(error: ValidationError) -> str:
+    """One line for each wrong key."""
+    problems: dict[str, list[ErrorDetails]] = {}
+    for problem in error.errors():
+        # The options of a union show up as one more step, such as `constrained-int` or `literal['full']`.
+        steps = [str(step) for step in problem["loc"] if str(step).replace("_", "").isalnum() and step != "str"]
+        problems.setdefault(".".join(step for step in steps if step != "callable"), []).append(problem)
+    return "\n".join(_line(key, each) for key, each in list(problems.items())[:_MOST_PROBLEMS])
+
+
+def _line(key: str, problems: list[ErrorDetails]) -> str:
+    first = problems[0]
+    if first["type"] == "unknown_setting":
+        return _unknown(f"{key}." if key else "", first["ctx"]["key"], first["ctx"]["choices"])
+    if first["type"] == "value_error":
+        return f"{key}: {first['ctx']['error']}" if key else str(first["ctx"]["error"])
+    wanted = " or ".join(_wanted(problem) for problem in problems)
+    return f"{key} {wanted.replace(' or should be ', ' or ')}, but is {first['input']!r:.100}"
+
+
+def _wanted(problem: ErrorDetails) -> str:
+    if problem["type"] in ("model_type", "dict_type"):
+        return "should be a table of settings"
+    if problem["type"] == "tuple_type":
+        return "should be a list, in square brackets"
+    return problem["msg"].removeprefix("Input ").partition(", ")[0].replace("a valid ", "a ").replace("a int", "an int")
+
+
+def _unknown(table: str, key: str, choices: list[str]) -> str:
+    own = {table + choice: _SAME_TABLE for choice in choices}
+    elsewhere = {other: 0.0 for other in _keys(Experiment) if other.rpartition(".")[0] != table.rstrip(".")}
+    candidates = own | elsewhere
+    close = max(candidates, key=lambda other: likeness(key, other.rpartition(".")[2]) + candidates[other])
+    here = f"{table.rstrip('.') or 'The top level'} takes {', '.join(choices) or 'only a kind'}."
+    return f"unknown setting {table + key!r}; did you mean {close!r}? {here}"
+
+
+def _keys(settings: type[Settings], prefix: str = "") -> Iterator[str]:
+    """The dotted keys of every kind of part."""
+    for name, field in settings.model_fields.items():
+        yield prefix + name
+        for inner in _settings_in(field.annotation):
+            for kind in inner.kinds.values() if issubclass(inner, Part) else [inner]:
+                yield from _keys(kind, f"{prefix}{name}.")
+
+
+def _settings_in(annotation: Any) -> list[type[Settings]]:
+    return [
+        each for each in (annotation, *get_args(annotation)) if isinstance(each, type) and issubclass(each, Settings)
+    ]

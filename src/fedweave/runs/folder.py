@@ -1,0 +1,89 @@
+"""The run folder."""
+
+import json
+from dataclasses import asdict
+from datetime import datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import safetensors.torch
+import tomli_w
+
+from fedweave.data.federation import Federation
+from fedweave.runs.experiment import Experiment
+from fedweave.runtimes.metrics import METRICS
+from fedweave.runtimes.simulator import Result
+
+FORMAT_VERSION = 1
+
+_DEFAULT_PARENT = Path("runs")
+_STARTS_A_FORMULA = r"^([=+\-@\t\r'])"
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} already exists and is not an empty folder; a run is never overwritten")
+
+
+class RunFolder:
+    """A folder that this run alone has claimed."""
+
+    def __init__(self, folder: Path | None, experiment: Experiment, data: Federation) -> None:
+        self.path = folder or _new_folder(experiment.method.preset)
+        self._experiment = experiment
+        require_unused(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / "experiment.toml").open("xb") as file:  # of two runs that got this far, one fails here
+            tomli_w.dump(experiment.table(), file)
+        preprocessing = data.preprocessing and asdict(data.preprocessing)
+        inputs = {"shape": data.shape, "classes": data.classes, "vocabulary": data.vocabulary}
+        self._write_json("data.json", inputs | {"preprocessing": preprocessing})
+
+    def save(self, result: Result, status: str) -> None:
+        """The summary comes last, so the other files are whole if it is there."""
+        tensors = {name: tensor.contiguous().clone() for name, tensor in result.model.state_dict().items()}
+        self._write("model.safetensors", safetensors.torch.save(tensors))
+        self._write_csv("history.csv", result.history)
+        self._write_csv("clients.csv", result.clients)
+        summary = {"format_version": FORMAT_VERSION, "fedweave": version("fedweave"), "status": status}
+        self._write_json("summary.json", summary | {"method": self._experiment.method.preset} | _figures(result))
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        self._write(name, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
+
+    def _write_csv(self, name: str, table: pl.DataFrame) -> None:
+        as_text = pl.col(pl.String).str.replace(_STARTS_A_FORMULA, "'$1")
+        self._write(name, table.with_columns(as_text).write_csv().encode())
+
+    def _write(self, name: str, content: bytes) -> None:
+        draft = self.path / f"{name}.part"
+        draft.write_bytes(content)
+        draft.replace(self.path / name)
+
+
+def _figures(result: Result) -> dict[str, Any]:
+    last = result.history.row(-1, named=True) if len(result.history) else {}
+    return {
+        "round": last.get("round", 0),
+        **{name: last.get(name) for name in METRICS},
+        "seconds": result.history["seconds"].sum() if last else 0.0,
+        "failed_updates": len(result.failures),
+        "engine": result.engine.path,
+        "epsilon": result.epsilon,
+    }
+
+
+def _new_folder(method: str) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{method}"
+    _DEFAULT_PARENT.mkdir(exist_ok=True)
+    for attempt in count(1):
+        folder = _DEFAULT_PARENT / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

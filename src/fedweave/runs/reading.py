@@ -1,0 +1,98 @@
+"""Reading an experiment from a TOML file and from options."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedweave.data.sources import DIGITS
+from fedweave.methods.presets import DEFAULT_PRESET, preset
+from fedweave.runs.experiment import Experiment
+from fedweave.runs.explaining import explain
+from fedweave.runs.tables import Table, differences, merged
+
+_LARGEST_FILE = 1 << 20
+_DEEPEST = 16
+_SHORTHANDS = {"data": "path", "partition": "kind", "model": "kind", "method": "preset"}
+
+
+def read_experiment(
+    file: Path | None = None, options: Mapping[str, Any] | None = None, assignments: Iterable[str] = ()
+) -> Experiment:
+    """The file's settings, changed by `options` (values by dotted key) and then by `KEY=VALUE` texts."""
+    changes = [*(options or {}).items(), *map(_assignment, assignments)]
+    given: Table = reduce(merged, (_tidied(_nested(key, value)) for key, value in changes), {})
+    try:
+        return Experiment.model_validate(_over_file(_read_file(file) if file else {}, given))
+    except ValidationError as error:
+        raise ValueError(explain(error)) from None
+
+
+def _read_file(file: Path) -> Table:
+    if not file.is_file():
+        raise ValueError(f"{file}: there is no such experiment file")
+    if file.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"{file}: an experiment file is TOML of at most 1 MiB; to train on this file, use --data")
+    try:
+        table = _tidied(tomllib.loads(file.read_text("utf-8-sig")))
+    except UnicodeDecodeError:
+        raise ValueError(f"{file}: an experiment file must be TOML, saved as UTF-8") from None
+    except RecursionError:
+        raise ValueError(f"{file}: settings are nested more than {_DEEPEST} deep") from None
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    data = table.get("data")
+    if isinstance(data, dict) and isinstance(path := data.get("path"), str) and path.lower() not in (DIGITS, ""):
+        data["path"] = str(file.parent / Path(path).expanduser())
+    return table
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise ValueError(f"--set takes KEY=VALUE, such as method.local.lr=0.1, not {text!r}")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return key, value.strip()  # text needs no quotes
+
+
+def _nested(key: str, value: Any) -> Table:
+    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+
+
+def _tidied(value: Any, depth: int = 0) -> Any:
+    """Keys in lower case with underscores, and `model = "cnn"` and the like written out as tables."""
+    if depth > _DEEPEST:
+        raise ValueError(f"settings are nested more than {_DEEPEST} deep")
+    if isinstance(value, list):
+        return [_tidied(item, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    table: Table = {}
+    for written, item in value.items():
+        key = written.strip().lower().replace("-", "_")
+        if key in table:
+            raise ValueError(f"{key} is set twice, once as {written}")
+        shorthand = not depth and key in _SHORTHANDS and isinstance(item, str)
+        table[key] = {_SHORTHANDS[key]: item} if shorthand else _tidied(item, depth + 1)
+    return table
+
+
+def _over_file(table: Table, given: Table) -> Table:
+    """An option replaces whatever in the file it contradicts."""
+    table = dict(table)
+    if isinstance(given.get("data"), dict) and "client" in given["data"]:
+        table.pop("partition", None)
+    if "partition" in given and isinstance(table.get("data"), dict):
+        table["data"].pop("client", None)
+    old, new = table.get("method"), given.get("method")
+    if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
+        before = str(old.get("preset", DEFAULT_PRESET)).lower()
+        if before != str(new["preset"]).lower():  # only what the file changes about the clients carries over
+            changed = differences(old, preset(before).table())
+            table["method"] = {key: value for key, value in changed.items() if key not in ("stages", "rule", "server")}
+    return merged(table, given)
