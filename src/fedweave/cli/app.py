@@ -39,7 +39,7 @@ def main(
 @app.command()
 def run(
     experiment: Annotated[
-        Path | None, typer.Argument(metavar="[EXPERIMENT.toml]", help="Settings, which the options override.")
+        Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Settings, which the options override.")
     ] = None,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="An NPZ file, or an IDX file or folder.")] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of labels.")] = None,

@@ -86,6 +86,8 @@ def _array(column: Any) -> np.ndarray:
 
 def federate(samples: Samples, data: DataSettings, partition: Partition | None, seed: int, tokens: bool) -> Federation:
     x, labels, owners = samples
+    if not isinstance(partition, Partition | None):
+        raise ValueError(f"partition must be one such as Iid() or Dirichlet(alpha=0.5), not {partition!r}")
     if owners and partition:
         raise ValueError("the data says whose each row is, so it takes no partition; leave out one of the two")
     if not owners:

@@ -27,11 +27,11 @@ def read_npz(path: Path, features: str | None, label: str | None, client: str | 
             raise ValueError(f"{label!r} cannot be both the features and the label")
         labels = arrays.categories(label, "label", _CLASS_NAMES if label.lower() in _LABELS else ())
         owners = arrays.categories(client, "client", ()) if client else None
+        x = arrays.read(features)
         for other in filter(None, (label, client)):
-            if arrays.parts(other).keys() != arrays.parts(features).keys():
-                stored = (", ".join(arrays.parts(name).values()) for name in (features, other))
-                raise ValueError("the arrays {} do not pair up with {}".format(*stored))
-        return make_samples(arrays.read(features), labels, owners)
+            if arrays.rows[other] != arrays.rows[features]:
+                raise ValueError(f"{arrays.describe(features)} and {arrays.describe(other)} do not pair up")
+        return make_samples(x, labels, owners)
 
 
 class _Arrays:
@@ -39,6 +39,8 @@ class _Arrays:
 
     def __init__(self, file: NpzFile) -> None:
         self._file = file
+        self.rows: dict[str, dict[str, int]] = {}
+        """For each array that has been read, the length of each of its parts."""
         self._by_name: dict[str, dict[str, list[str]]] = {}
         for key in file.files:
             part = _PART.search(key.lower())
@@ -63,13 +65,18 @@ class _Arrays:
             raise ValueError(f"{name!r} could mean any of {', '.join(twins)}")
         return {part: key for part, [key] in chosen.items()}
 
+    def describe(self, name: str) -> str:
+        return " + ".join(f"{key} ({self.rows[name][part]:,} rows)" for part, key in self.parts(name).items())
+
     def read(self, name: str) -> np.ndarray:
         keys = list(self.parts(name).values())
         assert self._file.zip
         members = (member for member in self._file.zip.infolist() if member.filename.removesuffix(".npy") in keys)
         require_memory(sum(member.file_size for member in members))
         try:
-            first, *others = (np.asarray(self._file[key]) for key in keys)
+            parts = {part: np.asarray(self._file[key]) for part, key in self.parts(name).items()}
+            self.rows[name] = {part: len(np.atleast_1d(values)) for part, values in parts.items()}
+            first, *others = parts.values()
             return np.concatenate([first, *others]) if others else first
         except (ValueError, MemoryError) as error:
             pickled = "holds Python objects, which are never loaded; save it as numbers, or as text with astype(str)"

@@ -96,7 +96,7 @@ def _row_type(rows: Rows) -> str:
 def _read(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
     if pair := _stored_pair(data):
         data = pair
-    if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
+    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise ValueError(f"expected a pair (x, y) or a Dataset with a length and indexing, not {type(data).__name__}")
     if isinstance(data, Tensor | np.ndarray | Mapping | str) or (isinstance(data, list | tuple) and len(data) != 2):
         raise ValueError(f"expected a pair (x, y) or a Dataset, not a {type(data).__name__} of length {len(data)}")

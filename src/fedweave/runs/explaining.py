@@ -43,10 +43,14 @@ def _wanted(problem: ErrorDetails) -> str:
 
 
 def _unknown(table: str, key: str, choices: list[str]) -> str:
-    own = {table + choice: _SAME_TABLE for choice in choices}
-    elsewhere = {other: 0.0 for other in _keys(Experiment) if other.rpartition(".")[0] != table.rstrip(".")}
-    candidates = own | elsewhere
-    close = max(candidates, key=lambda other: likeness(key, other.rpartition(".")[2]) + candidates[other])
+    own = [table + choice for choice in choices]
+    elsewhere = [other for other in _keys(Experiment) if other.rpartition(".")[0] != table.rstrip(".")]
+
+    def merit(other: str) -> tuple[bool, float, bool]:
+        name = other.rpartition(".")[2]
+        return name == key, likeness(key, name) + _SAME_TABLE * (other in own), other.startswith(table)
+
+    close = max(own + elsewhere, key=merit)
     here = f"{table.rstrip('.') or 'The top level'} takes {', '.join(choices) or 'only a kind'}."
     return f"unknown setting {table + key!r}; did you mean {close!r}? {here}"
 

@@ -61,7 +61,7 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 
 def _nested(key: str, value: Any) -> Table:
-    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+    return reduce(lambda inner, name: {name: inner}, reversed(key.split(".", _DEEPEST + 1)), value)
 
 
 def _tidied(value: Any, depth: int = 0) -> Any:

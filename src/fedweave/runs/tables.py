@@ -12,7 +12,7 @@ def merged(base: Table, changes: Table) -> Table:
         old = result.get(key)
         if isinstance(old, str) and isinstance(new, dict):
             old = {"kind": old}
-        if isinstance(old, dict) and isinstance(new, str) and "kind" in old:
+        if isinstance(old, dict) and isinstance(new, str):
             new = {"kind": new}
         if isinstance(old, dict) and isinstance(new, dict) and not _other_kind(new, old):
             new = merged(old, new)

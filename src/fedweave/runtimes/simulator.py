@@ -3,13 +3,14 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import polars as pl
+import torch
 from pydantic import Field
 from torch import nn
 
@@ -113,11 +114,11 @@ class Simulation:
         pipeline = (preset(method) if isinstance(method, str) else method).pipeline()
         self._settings = settings
         self.workers = settings.workers or available_cores()
-        with use_cores(1):
+        with _plain_torch(), use_cores(1):
             self._job = job = prepare_job(model, pipeline, train, test, loss)
             self._engine = Engine(job, settings.engine)
+            self._server = Server(pipeline, job.view.read(model), job.view.groups, job.train.sizes, settings.seed)
         self.engine = self._engine.choice
-        self._server = Server(pipeline, job.view.read(model), job.view.groups, job.train.sizes, settings.seed)
         self.history: list[Round] = []
         self._model = self._server.state.model
         self._failures: list[Failure] = []
@@ -134,7 +135,7 @@ class Simulation:
             )
 
     def run(self, on_round: Callable[[Round], None] | None = None) -> None:
-        with use_cores(self.workers), closing(self._engine):
+        with _plain_torch(), use_cores(self.workers), closing(self._engine):
             while len(self.history) < self._settings.rounds:
                 row = self._round()
                 self.history.append(row)
@@ -192,6 +193,13 @@ class Simulation:
             self._unscorable.update(new)
         self._scored = Scored(clients, losses, accuracies)
         return summarise(losses, accuracies)
+
+
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """The caller's modes hold for its own thread alone, so they would make results depend on who trains a client."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def _warn(message: str) -> None:

@@ -6,6 +6,7 @@ another run differ from the recording (values read in Python, hooks, random bran
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,10 +84,20 @@ def _plain_attributes(model: nn.Module) -> list[Any]:
 def _record(model: nn.Module, rows: int, shape: tuple[int, ...]) -> Graph:
     x = torch.randn(rows, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     recorder = _Recorder(model, x)
-    with torch.enable_grad(), recorder:
-        output = model(x)
+    try:
+        with torch.enable_grad(), recorder:
+            output = model(x)
+    except Unsupported as reason:
+        raise Unsupported(f"{reason}{_whereabouts(reason, model)}") from reason
     require(isinstance(output, Tensor), "it returns something other than one tensor")
     return Graph(shape, recorder.calls, recorder.node(output))
+
+
+def _whereabouts(error: Exception, model: nn.Module) -> str:
+    """The innermost submodule that was running."""
+    names = {id(module): f"{type(module).__name__} {name!r}" for name, module in model.named_modules() if name}
+    running = (id(frame.f_locals.get("self")) for frame, _ in walk_tb(error.__traceback__))
+    return next((f", in {names[module]}" for module in reversed(list(running)) if module in names), "")
 
 
 class _Recorder(TorchFunctionMode):

@@ -3,16 +3,22 @@
 import io
 import mmap
 import pickle
+import sys
+import threading
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 _ALIGNMENT = 64  # as torch's own, since a library's rounding may depend on it
+_REGISTRY = threading.Lock()  # cloudpickle's list of modules to send whole is global
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -22,7 +28,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel():
             flat = value.detach().reshape(-1).clone() if not value.is_contiguous() else value.detach().reshape(-1)
             return _tensor, (flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy(), value.dtype, value.shape)
+        module = sys.modules.get(value.__module__) if isinstance(value, type | FunctionType) else None
+        if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value() and not _importable(module):
+            cloudpickle.register_pickle_by_value(module)
         return super().reducer_override(value)
+
+
+@cache
+def _findable(package: str) -> bool:
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
+
+
+def _importable(module: ModuleType) -> bool:
+    """Whether a child would get this same code by importing it. It may have been loaded by path, or edited since."""
+    package, file = module.__name__.partition(".")[0], getattr(module, "__file__", None)
+    if not file or not Path(file).exists() or package == "fedweave" or "site-packages" in Path(file).parts:
+        return True
+    return _findable(package) and Path(file).stat().st_mtime < psutil.Process().create_time()
 
 
 def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
@@ -31,7 +53,13 @@ def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
 
 def dumps(value: Any, out_of_band: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=out_of_band).dump(value)
+    with _REGISTRY:
+        before = cloudpickle.list_registry_pickle_by_value()
+        try:
+            _Pickler(stream, protocol=5, buffer_callback=out_of_band).dump(value)
+        finally:
+            for name in cloudpickle.list_registry_pickle_by_value() - before:
+                cloudpickle.unregister_pickle_by_value(sys.modules[name])
     return stream.getvalue()
 
 

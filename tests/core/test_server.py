@@ -1,0 +1,70 @@
+"""The server alone, driven as a runtime with real messages would drive it."""
+
+import numpy as np
+import pytest
+import torch
+
+import fedweave as fw
+from fedweave.core.flat import Snapshot
+from fedweave.core.messages import Delivery, Report
+from fedweave.core.server import Server
+
+
+class RowMean(fw.Rule):
+    def direction(self, updates, state):
+        return updates.weights.float() @ updates.matrix, state
+
+
+def server(sizes=(10, 30, 0), seed=0, **parts):
+    model = Snapshot(torch.zeros(2), {"mean": torch.zeros(1)})
+    return Server(fw.Method(**{"rule": RowMean()} | parts).pipeline(), model, [slice(0, 2)], np.array(sizes), seed)
+
+
+def reply(task, update, **fields):
+    return Delivery([Report(task.number, **fields)], torch.tensor([update]))
+
+
+def test_a_round_by_hand_with_replies_in_any_order():
+    hub = server()
+    first, second = hub.dispatch()
+    hub.receive(reply(second, [4.0, 0.0], buffers={"mean": torch.tensor([8.0])}))
+    assert not hub.ready
+    assert hub.dispatch() == []
+    hub.receive(reply(first, [0.0, 4.0]))
+    assert hub.ready
+    assert hub.step().round == 1
+    assert hub.state.model.weights.tolist() == [-3.0, -1.0]
+    assert hub.state.model.buffers["mean"].tolist() == [6.0]
+    assert first.start.weights.tolist() == [0.0, 0.0]
+
+
+def test_a_repeated_or_misshapen_reply_changes_nothing():
+    hub = server()
+    first, second = hub.dispatch()
+    hub.receive(reply(first, [1.0, 1.0]))
+    with pytest.raises(ValueError, match="already delivered"):
+        hub.receive(reply(first, [1.0, 1.0]))
+    with pytest.raises(ValueError, match="shape"):
+        hub.receive(reply(second, [1.0, 1.0, 1.0]))
+    hub.receive(reply(second, [1.0, 1.0]))
+    hub.step()
+    assert hub.state.model.weights.tolist() == [-1.0, -1.0]
+
+
+def test_cohorts_are_uniform_over_clients_with_data():
+    hub, turns = server(sizes=(1, 0, 100, 5, 5), schedule=fw.Sync(cohort=2)), np.zeros(5)
+    for _ in range(1000):
+        tasks = hub.dispatch()
+        turns[list({task.client for task in tasks})] += 1
+        hub.receive(Delivery([Report(task.number) for task in tasks], torch.zeros(2, 2)))
+        hub.step()
+    assert turns.sum() == 2000
+    np.testing.assert_allclose(turns, [500, 0, 500, 500, 500], rtol=0.1)
+
+
+def test_a_step_that_would_ruin_the_model_is_not_taken():
+    hub = server(sizes=(1,), server=fw.ServerSgd(lr=1e30))
+    hub.receive(reply(*hub.dispatch(), [1e30, 0.0]))
+    with pytest.raises(fw.TrainingError, match=r"round 1.*non-finite"):
+        hub.step()
+    assert hub.state.model.weights.tolist() == [0.0, 0.0]

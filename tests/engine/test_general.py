@@ -1,0 +1,162 @@
+"""The general path's worker processes. They join late, so each test goes on until one has done work."""
+
+import os
+import time
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fedweave as fw
+from fedweave.runtimes.simulator import RunSettings, Simulation
+from support import clients, flat, mlp, python
+
+
+class Enough(Exception):
+    pass
+
+
+class Recorded(fw.LocalSgd):
+    """Keeps, as the client's state, the round and process of each turn and a draw from torch's generator."""
+
+    def __call__(self, work, state):
+        super().__call__(work, None)
+        return [*(state or []), (work.version, os.getpid(), torch.rand(1).item())]
+
+
+def turns(simulation):
+    return simulation._server.state.clients
+
+
+def children(simulation):
+    return [pid for history in turns(simulation).values() for _, pid, _ in history if pid != os.getpid()]
+
+
+def run_until(simulation, done):
+    deadline = time.monotonic() + 60
+
+    def check(_):
+        assert time.monotonic() < deadline
+        if done():
+            raise Enough
+        time.sleep(0 if children(simulation) else 0.1)
+
+    with pytest.raises(Enough):
+        simulation.run(check)
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.x[row] + torch.randn(6), self.y[row]
+
+
+def simulation(rule, workers, rounds=10**6, loss=lambda output, y: F.cross_entropy(output, y)):
+    torch.manual_seed(0)
+    model, data = mlp(nn.BatchNorm1d(16), nn.Dropout()), [Noisy(*pair) for pair in clients(range(21, 45))]
+    method = fw.Method(schedule=fw.Sync(cohort=12), local=Recorded(), rule=rule)
+    return Simulation(model, data, data, method, RunSettings(rounds=rounds, workers=workers), loss)
+
+
+def assert_same_as_alone(together, rule):
+    alone = simulation(rule, 1, len(together.history))
+    alone.run()
+    one, other = together.result(), alone.result()
+    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=0)
+    assert one.history.drop("seconds").equals(other.history.drop("seconds"))
+    for client, history in turns(alone).items():
+        assert [turn[::2] for turn in turns(together)[client]] == [turn[::2] for turn in history]
+
+
+@pytest.mark.parametrize(("rule", "workers"), [(fw.Mean(), 2), (fw.Craft(), 3)])
+def test_weights_scores_and_client_state_do_not_depend_on_the_process(rule, workers):
+    together = simulation(rule, workers)
+    run_until(together, lambda: len(children(together)) > 20 and len(set(children(together))) == workers - 1)
+    assert not any(map(psutil.pid_exists, children(together)))
+    assert_same_as_alone(together, rule)
+
+
+def test_a_worker_that_dies_costs_only_time():
+    together, killed = simulation(fw.Mean(), 2), []
+
+    def kill_and_go_on():
+        if children(together) and not killed:
+            psutil.Process(children(together)[0]).kill()
+            killed.append(len(together.history))
+        return killed and len(together.history) > killed[0] + 10
+
+    with pytest.warns(UserWarning, match="a worker process is out.*it died"):
+        run_until(together, kill_and_go_on)
+    assert_same_as_alone(together, fw.Mean())
+
+
+def test_a_job_that_cannot_be_sent_runs_in_this_process():
+    handle = (item for item in ())
+    together = simulation(fw.Mean(), 2, 6, lambda output, y: handle and F.cross_entropy(output, y))
+    with pytest.warns(UserWarning, match="fewer cores.*generator"):
+        together.run(lambda _: time.sleep(0.1))
+    assert_same_as_alone(together, fw.Mean())
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    code = """
+        import os, pathlib, time, torch, fedweave as fw, support
+        print("started", flush=True)
+        parent, mark = os.getpid(), pathlib.Path("child worked")
+
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                if os.getpid() != parent:
+                    mark.touch()
+                return super().forward(x)
+
+        class Enough(Exception): ...
+
+        def check(row):
+            if mark.exists():
+                raise Enough
+            time.sleep(0.1)
+
+        try:
+            fw.simulate(Net(6, 3), support.clients([60] * 30), rounds=900, workers=2, engine="general", on_round=check)
+        except Enough:
+            print("helped")
+    """
+    (tmp_path / "temporary").mkdir()
+    assert python(code, tmp_path, TMPDIR=str(tmp_path / "temporary")).split() == ["started", "helped"]
+    assert not list((tmp_path / "temporary").glob("fedweave*"))
+
+
+def test_workers_run_the_code_that_was_imported_even_if_its_file_has_changed(tmp_path):
+    code = """
+        import pathlib, subprocess, sys
+        from fedweave.engine.general.transfer import dumps
+
+        pathlib.Path("mine.py").write_text("def factor(): return 1")
+        import mine
+        pathlib.Path("mine.py").write_text("def factor(): return 1000")
+        child = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"
+        subprocess.run([sys.executable, "-c", child], input=dumps(mine.factor))
+    """
+    assert python(code, tmp_path).split() == ["1"]
+
+
+def test_a_model_that_views_a_convolutions_output():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = nn.Conv2d(2, 3, 3), nn.Linear(12, 3)
+
+        def forward(self, x):
+            return self.head(self.conv(x).view(-1, 12))
+
+    model, train = Net(), clients([9, 30], (2, 4, 4))
+    general, compiled = (fw.simulate(model, train, rounds=2, engine=path).model for path in ("general", "compiled"))
+    torch.testing.assert_close(flat(general), flat(compiled))

@@ -1,0 +1,40 @@
+import pytest
+
+import fedweave as fw
+from fedweave.methods.presets import PRESETS
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return fw.load_clients("digits")
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_learns_real_data_with_its_defaults(name, digits):
+    model = fw.build_model("mlp", digits.shape, 10)
+    result = fw.simulate(model, digits.train, digits.test, method=name, eval_every=100)
+    assert result.history["accuracy"][-1] > 0.8
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_method_is_the_same_after_being_written_out(name):
+    assert fw.Method(**fw.preset(name).table()) == fw.preset(name)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: fw.preset("fedavrg"), "did you mean 'fedavg'"),
+        (lambda: fw.LocalSgd(learning_rate=1), "did you mean 'lr'"),
+        (lambda: fw.LocalSgd(lr=0), "greater than 0"),
+        (lambda: fw.LocalSgd(lr=float("nan")), "finite"),
+        (lambda: fw.LocalSgd(epochs=True), "epochs cannot be true"),
+        (lambda: fw.Sync(cohort=0), "greater than or equal to 1"),
+        (lambda: fw.Craft(constraints="half"), "halfspace"),
+        (lambda: fw.Method(rule=fw.Sync()), "Rule"),
+        (lambda: fw.Method(privacy={"epsilon": 1}), "privacy"),
+    ],
+)
+def test_refusals(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

@@ -1,0 +1,129 @@
+import pytest
+import tomli_w
+
+import fedweave as fw
+from fedweave.methods.presets import PRESETS
+from fedweave.runs.reading import read_experiment
+
+CLEAN = """
+rounds = 7
+[model]
+kind = "resnet20"
+[method]
+preset = "craft"
+[method.local]
+batch_size = "full"
+lr = 0.1
+"""
+
+
+@pytest.fixture
+def from_text(tmp_path):
+    def read(text, *assignments, encoding="utf-8", **options):
+        (tmp_path / "e.toml").write_bytes(text.encode(encoding))
+        return read_experiment(tmp_path / "e.toml", options, assignments)
+
+    return read
+
+
+def settings(*assignments):
+    return read_experiment(assignments=assignments)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.upper(),
+        'Rounds = "7"\nmodel = "ResNet-20"\nmethod.local = {batch-size = "Full", lr = "0.1"}',
+    ],
+)
+def test_files_as_people_write_them(from_text, text):
+    assert from_text(text) == from_text(CLEAN)
+
+
+def test_options_override_the_file_and_set_overrides_both(from_text):
+    experiment = from_text(CLEAN, "seed=2", "method.local.epochs=3", rounds=9, seed=1)
+    assert (experiment.rounds, experiment.seed, experiment.model.kind) == (9, 2, "resnet20")
+    assert experiment.method.local == fw.LocalSgd(lr=0.1, batch_size="full", epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("assignments", "part", "expected"),
+    [
+        (["method=fedavgm", "method.server.lr=0.5"], "server", fw.ServerSgd(lr=0.5, momentum=0.9)),
+        (["method=fedavgm", "method.server=adam"], "server", fw.ServerAdam()),
+        (["method=craft-paper", "method.server.momentum=.5"], "server", fw.ServerSgd(lr=0.1, momentum=0.5)),
+        (["method.rule.step=unit"], "server", fw.ServerSgd(lr=0.1)),
+        (["method.rule=mean"], "rule", fw.Mean()),
+        (["method.local.lr=0.2", "method.local=torch"], "local", fw.LocalTorch(lr=0.2)),
+        (["method.local=torch", "method.local.options.eps=1e-6"], "local", fw.LocalTorch(options={"eps": 1e-6})),
+        (['method.stages=["fednova"]'], "stages", (fw.FedNova(),)),
+    ],
+)
+def test_changing_a_preset(assignments, part, expected):
+    assert getattr(settings(*assignments).method.pipeline(), part) == expected
+
+
+@pytest.mark.parametrize("old", PRESETS)
+@pytest.mark.parametrize("new", ["fedavg", "fedprox", "craft-paper"])
+def test_another_method_over_a_runs_own_file_keeps_only_its_local_changes(from_text, old, new):
+    written = tomli_w.dumps(settings(f"method={old}", "method.local.epochs=2").table())
+    expected = settings(f"method={new}", "method.local.epochs=2")
+    assert from_text(written, **{"method.preset": new}).table() == expected.table()
+
+
+def test_a_files_data_path_is_relative_to_the_file(from_text, tmp_path):
+    assert from_text('data = "a.npz"').data.path == str(tmp_path / "a.npz")
+    assert from_text('data = "a.npz"', **{"data.path": "b.npz"}).data.path == "b.npz"
+
+
+def test_a_client_option_replaces_the_files_partition_and_the_reverse(from_text):
+    assert from_text('partition = "iid"', **{"data.client": "site"}).partition is None
+    assert from_text('data.client = "site"', "partition.clients=5").data.client is None
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("roundz=3", "unknown setting 'roundz'; did you mean 'rounds'?"),
+        ("lr=0.1", "did you mean 'method.local.lr'?"),
+        ("data.clients=5", "did you mean 'partition.clients'?"),
+        ("method.cohort=5", "did you mean 'method.schedule.cohort'?"),
+        ("method.local.learning_rate=1", "'method.local.learning_rate'; did you mean 'method.local.lr'?"),
+        ("method.rule.constraint=equality", "did you mean 'method.rule.constraints'?"),
+        ("method=crafty", "unknown method 'crafty'; did you mean 'craft'?"),
+        ("model=resnet2", "did you mean 'resnet20'?"),
+        ("method.local.lr=-1", "method.local.lr should be greater than 0, but is -1"),
+        ("method.local.lr=0,05", "method.local.lr should be a number, but is '0,05'"),
+        ("method.local.batch_size=0", "method.local.batch_size should be greater than 0 or 'full', but is 0"),
+        ("method.rule.step=units", "method.rule.step should be 'scaled' or 'unit', but is 'units'"),
+        ("model.hidden=64", "model.hidden should be a list"),
+        ("rounds=2.5", "rounds should be an integer, but is 2.5"),
+        ("rounds=true", "rounds cannot be true"),
+        ("data=3", "data should be a table"),
+        ("rounds", "KEY=VALUE"),
+        ("a." * 5000 + "a=1", "nested more than 16 deep"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_wrong_setting_is_named(assignment, message):
+    with pytest.raises(ValueError) as refusal:
+        settings(assignment)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
+    [
+        ("rounds = 1\nmodel = mlp", "utf-8", "line 2"),
+        ("rounds = 1\nRounds = 2", "utf-8", "rounds is set twice"),
+        ("rounds = 1", "utf-16", "saved as UTF-8"),
+        ("a = " + "[" * 5000, "utf-8", "nested"),
+        ("#" * 2_000_000, "utf-8", "at most 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_wrong_file_is_named(from_text, text, encoding, message):
+    with pytest.raises(ValueError, match=rf"e\.toml: .*{message}"):
+        from_text(text, encoding=encoding)

@@ -1,0 +1,103 @@
+"""Small clients and models, and plain PyTorch to compare the library with."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import fedweave as fw
+
+ROOT = Path(__file__).parent.parent
+
+
+def reference_cases(name):
+    path = ROOT.parent / "shared" / "cases" / name
+    if not path.exists():
+        pytest.skip(f"the reference values in {name} are not part of the repository, and are absent")
+    return json.loads(path.read_text())["cases"]
+
+
+def clients(sizes, shape=(6,), classes=3, seed=0):
+    """Rows whose labels follow one linear rule."""
+    random = torch.Generator().manual_seed(seed)
+    rule = torch.randn(torch.Size(shape).numel(), classes, generator=torch.Generator().manual_seed(99))
+    xs = [torch.randn(size, *shape, generator=random) for size in sizes]
+    return [(x, (x.flatten(1) @ rule).argmax(1)) for x in xs]
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(6, 16), *middle, nn.Tanh(), nn.Linear(16, 3))
+
+
+class Forward(nn.Module):
+    """A model from a function of (its layers, x)."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def flat(model):
+    return parameters_to_vector(model.parameters()).detach()
+
+
+def full_batch(**settings):
+    """Whole batches make the result independent of the shuffle, so that plain PyTorch can reproduce it."""
+    return fw.Method(local=fw.LocalSgd(batch_size="full", **settings))
+
+
+def plain_local(model, data, steps, optimizer, loss=F.cross_entropy, proximal=0.0):
+    """The weights after full-batch steps of a torch optimizer."""
+    model, (x, y), start = copy.deepcopy(model), data, flat(model)
+    optimizer = optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+
+    def closure():
+        optimizer.zero_grad()
+        value = loss(model(x.clone()), y)
+        if proximal:
+            value = value + proximal / 2 * (parameters_to_vector(model.parameters()) - start).square().sum()
+        value.backward()
+        return value
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return flat(model)
+
+
+def plain_fedavg(model, train, rounds=1, steps=1, optimizer=lambda p: torch.optim.SGD(p, 0.05), **options):
+    model, sizes = copy.deepcopy(model), torch.tensor([float(len(y)) for _, y in train])
+    for _ in range(rounds):
+        ends = torch.stack([plain_local(model, data, steps, optimizer, **options) for data in train])
+        vector_to_parameters((sizes / sizes.sum()).to(ends) @ ends, model.parameters())
+    return flat(model)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    found = torch.as_tensor(found)
+    torch.testing.assert_close(found, torch.as_tensor(expected, dtype=found.dtype), rtol=tolerance, atol=tolerance)
+
+
+def python(code, folder, timeout=300, **environment):
+    """Runs `code` as a script, and returns what it prints."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(code))
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    done = subprocess.run(
+        [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
