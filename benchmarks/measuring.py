@@ -1,0 +1,31 @@
+"""Running a measurement in a process of its own, and printing tables."""
+
+import json
+import subprocess
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def output_of(*command: object, **options: Any) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def figures_from(*command: object) -> Any:
+    """The JSON on the last line that the command prints."""
+    return json.loads(output_of(*command).splitlines()[-1])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown."""
+    lines = [header, ["---"] * len(header), *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(f"| {' | '.join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))} |")
+    print(flush=True)
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

@@ -1,0 +1,33 @@
+"""The rival simulators, which live in an environment of their own."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from measuring import output_of
+
+ROOT = Path(__file__).resolve().parent.parent
+MODES = {"pfl": ("processes", "single"), "blazefl": ("threads", "processes", "single")}
+
+_BOOTSTRAP = runpy.run_path(str(ROOT / "bootstrap.py"))
+_ENVIRONMENT = ROOT / ".rivals"
+
+
+def interpreter(rival: str) -> Path | None:
+    """A Python that has the rival: the rivals' own, or else this one."""
+    for python in (_BOOTSTRAP["python_in"](_ENVIRONMENT), Path(sys.executable)):
+        if python.exists() and not subprocess.run([python, "-c", f"import {rival}"], capture_output=True).returncode:
+            return python
+    return None
+
+
+def install() -> None:
+    python = _BOOTSTRAP["environment_with_torch"](_ENVIRONMENT)
+    output_of(python, "-m", "pip", "install", "pfl==0.6.0", "numpy", "tqdm")
+    output_of(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", "blazefl==3.0.0")
+    if sys.version_info < (3, 14):  # BlazeFL's annotations need two edits, which change no behaviour
+        [package] = _ENVIRONMENT.glob("**/site-packages/blazefl")
+        for name in ("core/utils.py", "reproducibility/snapshot.py"):
+            source, future = (package / name).read_text(), "from __future__ import annotations\n"
+            (package / name).write_text(future + source.removeprefix(future).replace("[T](", "("))
