@@ -73,7 +73,9 @@ def errors_against_autograd(
     if not plan.output.learns:
         return output_error, 0.0
     step = arena.rows(plan.output_step, rows, plan.output_shape).normal_()
-    expected = torch.autograd.grad(output, view.parameters(model), step.clone(), materialize_grads=True)
+    with torch.enable_grad():
+        objective = (output * step).sum()  # passing `step` as the output's gradient would import SymPy
+    expected = torch.autograd.grad(objective, view.parameters(model), materialize_grads=True)
     tape.add(plan.backward, *memory, rows=rows)
     tape.add(plan.finish, *memory)
     # Some gradients are pure rounding, such as that of a bias before a normalisation.

@@ -64,21 +64,27 @@ def dumps(value: Any, out_of_band: Callable[[pickle.PickleBuffer], None] | None 
 
 
 class Shared:
-    """An object whose arrays lie in one file, which every child maps instead of copying."""
+    """An object in a file, which every child maps instead of copying.
+
+    This handle is small, because starting a child waits until its arguments fit into a pipe.
+    """
 
     def __init__(self, value: Any, path: Path) -> None:
         self._path = path
-        self._spans: list[slice] = []
+        spans: list[slice] = []
         with path.open("wb") as file:
 
             def append(buffer: pickle.PickleBuffer) -> None:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 start = file.tell()
-                self._spans.append(slice(start, start + file.write(buffer.raw())))
+                spans.append(slice(start, start + file.write(buffer.raw())))
 
-            self._pickled = dumps(value, append)
+            pickled = dumps(value, append)
+            self._contents_at = file.tell()
+            pickle.dump((pickled, spans), file)
 
     def load(self) -> Any:
         with self._path.open("rb") as file:
             memory = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        return pickle.loads(self._pickled, buffers=[memory[span] for span in self._spans])
+        pickled, spans = pickle.loads(memory[self._contents_at :])
+        return pickle.loads(pickled, buffers=[memory[span] for span in spans])
