@@ -34,6 +34,8 @@ def convolutions(draw, shape):
     padding = draw(pairs(0, 2) | st.sampled_from(["same", "valid"]))
     stride = 1 if padding == "same" else draw(st.just(1) | pairs(1, 3))
     filters, dilation = groups * max(draw(widths) // groups, 1), draw(st.just(1) | pairs(1, 2))
+    if groups == shape[0] > 1 and draw(st.booleans()):
+        filters = groups
     return nn.Conv2d(shape[0], filters, draw(pairs(1, 5)), stride, padding, dilation, groups, draw(st.booleans()))
 
 
@@ -85,6 +87,8 @@ def models(draw, dropout=False):
             x = found
             layers.append(layer)
 
+    if len(shape) == 3 and draw(st.booleans()):  # so that the layers after it must pass gradients back
+        add(nn.Conv2d(shape[0], draw(widths), 1))
     for _ in range(draw(st.integers(1, 4)) if len(shape) == 3 else 0):
         add(draw(image_layers(x.shape[1:])))
         if draw(st.booleans()):

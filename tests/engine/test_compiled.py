@@ -31,6 +31,19 @@ def test_random_architectures_train_and_score_as_autograd_does(drawn, rows):
     assert abs(result.history["accuracy"][0] * rows - (output.argmax(1) == y).sum()) < 0.5
 
 
+@pytest.mark.parametrize("name", ["mlp", "lenet", "cnn", "resnet8", "separable"])
+def test_full_sized_models_take_torchs_steps(name):
+    shape = 3, 32, 32
+    separable = nn.Conv2d(3, 40, 1), nn.Conv2d(40, 40, 3, 2, 1, groups=40), nn.SiLU(), nn.Flatten(), nn.Linear(10240, 3)
+    model = nn.Sequential(*separable) if name == "separable" else fw.build_model(name, shape, 3)
+    train = clients([3, 70], shape)
+    found, expected = (
+        fw.simulate(model, train, method=full_batch(), rounds=1, engine="compiled"),
+        plain_fedavg(model, train),
+    )
+    assert (flat(found.model) - expected).norm() <= 5e-3 * (flat(model) - expected).norm()
+
+
 @settings(max_examples=40)
 @given(models(dropout=True))
 def test_random_architectures_with_dropout_match_autograd_under_the_same_masks(drawn):

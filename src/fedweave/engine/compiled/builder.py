@@ -206,6 +206,8 @@ class Builder:
         source_at: np.ndarray,
         adds: bool,
     ) -> None:
+        if not len(out_at):  # all of it is padding
+            return
         if out_at.max() >= out_size or source_at.max() >= source_size:
             raise IndexError("a move reaches outside its rows")
         breaks = np.flatnonzero((np.diff(out_at) != 1) | (np.diff(source_at) != 1)) + 1

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fedweave.engine.compiled.assembly import Argument, Region, per_row, table
 from fedweave.engine.compiled.builder import Builder, Parameter, Value, Winners, image
-from fedweave.engine.compiled.layers.product import column_spans, each_row, fixed, product
+from fedweave.engine.compiled.layers.product import Axis, channelwise_product, column_spans, each_row, fixed, product
 from fedweave.engine.compiled.layers.registry import lowers, pair
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.moves import transpose_kernel
@@ -30,7 +30,8 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Value:
-    return _Convolution(builder, input, weight, bias, pair(stride), padding, pair(dilation), groups).result
+    kind = _Depthwise if weight.shape[:2] == (groups, 1) and groups > 1 else _Convolution
+    return kind(builder, input, weight, bias, pair(stride), padding, pair(dilation), groups).result
 
 
 class _Convolution:
@@ -67,6 +68,8 @@ class _Convolution:
         self.filter_rows = np.arange(filters) * self.taps.size
         with builder.writing(builder.prepare):
             self._transpose(self.by_tap, self.tap_rows, weight.values, self.filter_rows)
+        self.x_pixels = each_row(builder, self.x.size, self.pixels)
+        self.out_pixels = each_row(builder, self.out.size, np.arange(self.pixels.size) * filters)
         self._forward()
         builder.on_backward(self.out)(self._backward)
         self.out.step_winners = self._step_winners
@@ -86,12 +89,9 @@ class _Convolution:
         return taps.reshape(-1, np.gcd.reduce([*np.flatnonzero(np.diff(taps) != 1) + 1, len(taps)]))
 
     def _forward(self) -> None:
-        builder = self.builder
-        self.x_pixels = each_row(builder, self.x.size, self.pixels)
-        self.out_pixels = each_row(builder, self.out.size, np.arange(self.pixels.size) * self.filters)
         for channel, first in self.groups:
             product(
-                builder,
+                self.builder,
                 (self.out.values.part(first), self.out_pixels),
                 (self.x.values.part(channel), self.x_pixels, fixed(self.taps)),
                 (self.by_tap.part(first), self.filters),
@@ -104,7 +104,10 @@ class _Convolution:
         if self.x.learns:
             self._step_input(step)
         if self.weight.step:
-            self._step_weight(step, self.weight.step)
+            by_tap = self._batch_total()
+            self._step_weight(step, by_tap)
+            with self.builder.writing(self.builder.finish):
+                self._transpose(self.weight.step, self.filter_rows, by_tap, self.tap_rows, adds=True)
         if self.bias.step:
             self.builder.run(add_rows, out=self.bias.step, width=self.filters, x=step, rows=per_row(self.pixels.size))
 
@@ -124,18 +127,15 @@ class _Convolution:
                     len(run),
                 )
 
-    def _step_weight(self, step: Region, weight_step: Region) -> None:
-        builder, by_tap = self.builder, self._batch_total()
+    def _step_weight(self, step: Region, by_tap: Region) -> None:
         for channel, first in self.groups:
             product(
-                builder,
+                self.builder,
                 (by_tap.part(first), fixed(np.sort(self.tap_rows))),
                 (self.x.values.part(channel), fixed(self.taps), self.x_pixels),
                 (step.part(first), self.filters),
                 self.group_filters,
             )
-        with builder.writing(builder.finish):
-            self._transpose(weight_step, self.filter_rows, by_tap, self.tap_rows, adds=True)
 
     def _step_winners(self, pool: Winners) -> bool:
         builder, windows = self.builder, len(pool.edges) - 1
@@ -203,6 +203,31 @@ class _Convolution:
             height=height,
             width=width,
         )
+
+
+class _Depthwise(_Convolution):
+    """One filter per channel. A product for each group would fill a single lane, so all channels go together."""
+
+    def _forward(self) -> None:
+        weights = self.by_tap, _in_place(self.x_pixels), fixed(self.tap_rows)
+        patches, out = (self.x.values, self.x_pixels, fixed(self.taps)), (self.out.values, self.out_pixels)
+        channelwise_product(self.builder, out, patches, weights, self.filters, self.bias.values)
+
+    def _step_input(self, step: Region) -> None:
+        x_step, once = self.builder.step(self.x), fixed(np.zeros(1, int))
+        for tap, row in zip(self.taps.ravel(), self.tap_rows, strict=True):
+            out, weights = (x_step.part(tap), self.x_pixels), (self.by_tap.part(row), _in_place(self.x_pixels), once)
+            channelwise_product(self.builder, out, (step, self.out_pixels, once), weights, self.filters)
+
+    def _step_weight(self, step: Region, by_tap: Region) -> None:
+        taps = fixed(self.taps)
+        patches, steps = (self.x.values, taps, self.x_pixels), (step, _in_place(taps), self.out_pixels)
+        channelwise_product(self.builder, (by_tap, fixed(self.tap_rows)), patches, steps, self.filters)
+
+
+def _in_place(axis: Axis) -> Axis:
+    """As many offsets, all zero."""
+    return Axis(np.zeros_like(axis.offsets), axis.used)
 
 
 def _margins(padding: Any, spans: list[int]) -> tuple[tuple[int, int], ...]:

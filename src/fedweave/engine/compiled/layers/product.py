@@ -6,6 +6,7 @@ import numpy as np
 
 from fedweave.engine.compiled.assembly import Operand, Region, per_row, table
 from fedweave.engine.compiled.builder import Builder
+from fedweave.engine.kernels.channelwise import channelwise
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.products import MOST_VECTORS, product_kernel, tile_rows
 
@@ -63,6 +64,35 @@ def product(
             fresh=bias is not None,
             **tables,
         )
+
+
+def channelwise_product(
+    builder: Builder,
+    out: tuple[Region, Axis],
+    left: tuple[Region, Axis, Axis],
+    right: tuple[Region, Axis, Axis],
+    width: int,
+    bias: Region | None = None,
+) -> None:
+    """Like `product`, but column `j` of the result takes column `j` of both factors."""
+    (out_values, out_rows), depth = out, left[2].used
+    factors: dict[str, Region] = {}
+    for name, (values, rows, taps) in (("left", left), ("right", right)):
+        if (rows.used, taps.used) != (out_rows.used, depth):
+            raise IndexError("a product's sides differ in their rows")
+        factors[name] = values.part(0, int(rows.offsets.max() + taps.offsets.max()) + width)
+        factors |= {f"{name}_rows": table(rows.offsets), f"{name}_taps": table(taps.offsets)}
+    builder.run(
+        channelwise,
+        out=out_values.part(0, int(out_rows.offsets.max()) + width),
+        out_rows=table(out_rows.offsets),
+        rows=out_rows.used,
+        width=width,
+        depth=depth,
+        bias=out_values if bias is None else bias.part(0, width),
+        fresh=bias is not None,
+        **factors,
+    )
 
 
 def column_spans(width: int) -> list[tuple[int, int, int]]:
