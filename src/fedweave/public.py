@@ -6,6 +6,7 @@ from fedweave.core.updates import Updates
 from fedweave.core.workspace import Workspace
 from fedweave.data.federation import Federation, load_clients, split_clients
 from fedweave.data.partitions import Dirichlet, Iid, Shards
+from fedweave.data.preprocessing import Preprocessing
 from fedweave.methods.local.optimizer import LocalTorch
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
@@ -31,6 +32,7 @@ __all__ = [
     "Mean",
     "Method",
     "Need",
+    "Preprocessing",
     "Result",
     "Rule",
     "Schedule",

@@ -116,7 +116,9 @@ def test_a_wrong_setting_is_named(assignment, message):
 @pytest.mark.parametrize(
     ("text", "encoding", "message"),
     [
-        ("rounds = 1\nmodel = mlp", "utf-8", "line 2"),
+        ("rounds = 1\nmodel = mlp", "utf-8", "line 2.*'model = mlp'"),
+        ("rounds =\xa01", "utf-8", r"'rounds =\\xa01'"),
+        ("\n", "utf-8", "no settings"),
         ("rounds = 1\nRounds = 2", "utf-8", "rounds is set twice"),
         ("rounds = 1", "utf-16", "saved as UTF-8"),
         ("a = " + "[" * 5000, "utf-8", "nested"),

@@ -1,5 +1,6 @@
 """Reading an experiment from a TOML file and from options."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -32,21 +33,34 @@ def read_experiment(
 
 
 def _read_file(file: Path) -> Table:
-    if not file.is_file():
-        raise ValueError(f"{file}: there is no such experiment file")
-    if file.stat().st_size > _LARGEST_FILE:
-        raise ValueError(f"{file}: an experiment file is TOML of at most 1 MiB; to train on this file, use --data")
     try:
-        table = _tidied(tomllib.loads(file.read_text("utf-8-sig")))
-    except UnicodeDecodeError:
-        raise ValueError(f"{file}: an experiment file must be TOML, saved as UTF-8") from None
-    except RecursionError:
-        raise ValueError(f"{file}: settings are nested more than {_DEEPEST} deep") from None
+        table = _tidied(_parse(file))
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
     data = table.get("data")
     if isinstance(data, dict) and isinstance(path := data.get("path"), str) and path.lower() not in (DIGITS, ""):
         data["path"] = str(file.parent / Path(path).expanduser())
+    return table
+
+
+def _parse(file: Path) -> Table:
+    if not file.is_file():
+        raise ValueError("there is no such experiment file")
+    if file.stat().st_size > _LARGEST_FILE:
+        raise ValueError("an experiment file is TOML of at most 1 MiB; to train on a data file, use --data")
+    try:
+        text = file.read_text("utf-8-sig")
+        table = tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise ValueError("an experiment file is TOML, saved as UTF-8; to train on a data file, use --data") from None
+    except RecursionError:
+        raise ValueError(f"settings are nested more than {_DEEPEST} deep") from None
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1 if at else -1]
+        raise ValueError(f"this is not valid TOML. {error}: {line[:200]!r}") from None
+    if not table:
+        raise ValueError("the file has no settings")
     return table
 
 

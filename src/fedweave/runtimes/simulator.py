@@ -37,13 +37,15 @@ class RunSettings(Settings):
     """How long a simulation runs, and how it is measured."""
 
     rounds: int = Field(default=100, ge=1, description="Server steps.")
-    seed: int = Field(default=0, ge=0, lt=2**63, description="Fixes cohorts, shuffles and dropout.")
+    seed: int = Field(
+        default=0, ge=0, description="Fixes cohorts, shuffles, dropout and, in a file, split and weights."
+    )
     eval_every: int = Field(default=1, ge=1, description="Evaluate every this many rounds, and after the last.")
     eval_clients: int | None = Field(
         default=None, ge=1, description="Evaluate a fixed sample of this many clients, but all after the last round."
     )
     workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
-    engine: Path = Field(default="auto", description="The engine's path. `auto` takes the compiled one where it can.")
+    engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
 
 
 @dataclass(frozen=True)

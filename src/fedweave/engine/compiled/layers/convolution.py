@@ -215,7 +215,7 @@ class _Depthwise(_Convolution):
 
     def _step_input(self, step: Region) -> None:
         x_step, once = self.builder.step(self.x), fixed(np.zeros(1, int))
-        for tap, row in zip(self.taps.ravel(), self.tap_rows, strict=True):
+        for tap, row in zip(self.taps.ravel().tolist(), self.tap_rows.tolist(), strict=True):
             out, weights = (x_step.part(tap), self.x_pixels), (self.by_tap.part(row), _in_place(self.x_pixels), once)
             channelwise_product(self.builder, out, (step, self.out_pixels, once), weights, self.filters)
 

@@ -1,0 +1,67 @@
+"""Writes docs/settings.md from the classes that hold the settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import tomli_w
+
+import fedweave as fw
+from fedweave.core.settings import Part, Settings
+from fedweave.data.partitions import Partition
+from fedweave.data.sources import DataSettings
+from fedweave.models.architecture import Architecture
+from fedweave.runtimes.simulator import RunSettings
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
+
+_INTRODUCTION = """# Settings
+
+Every key of an [experiment file](command-line.md#experiment-files). A part's settings are also the arguments of
+its Python class. `scripts/settings_page.py` writes this page."""
+
+_FAMILIES = {
+    "[partition]": Partition,
+    "[model]": Architecture,
+    "[method.schedule]": fw.Schedule,
+    "[method.local]": fw.LocalProgram,
+    "[[method.stages]]": fw.Stage,
+    "[method.rule]": fw.Rule,
+    "[method.server]": fw.ServerOptimizer,
+}
+_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+
+
+def page() -> str:
+    sections = [_INTRODUCTION, "## Top level", *_table(RunSettings), "## `[data]`", *_table(DataSettings)]
+    for table, family in _FAMILIES.items():
+        sections += [f"## `{table}`", *_kinds(family)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _kinds(family: type[Part]) -> Iterator[str]:
+    for name, kind in sorted(family.kinds.items()):
+        if kind.__module__.startswith("fedweave."):
+            yield f'### `kind = "{name}"`' + (f" (`fw.{kind.__name__}`)" if kind.__name__ in fw.__all__ else "")
+            yield kind.__doc__.partition("\n")[0]
+            yield from _table(kind)
+
+
+def _table(settings: type[Settings]) -> Iterator[str]:
+    rows = []
+    for name, field in settings.model_fields.items():
+        default = field.get_default(call_default_factory=True)
+        written = " ".join(tomli_w.dumps({"a": [default]}).split())[6:-3] if default is not None else ""
+        written = written.replace("[ ", "[").replace(", ]", "]")
+        bounds = [
+            f"{sign} {getattr(rule, key):,}"
+            for rule in field.metadata
+            for key, sign in _BOUNDS.items()
+            if hasattr(rule, key)
+        ]
+        rows.append(f"| `{name}` | {written and f'`{written}`'} | {', '.join(bounds)} | {field.description} |")
+    if rows:
+        yield "\n".join(["| Key | Default | Range | Meaning |", "| --- | --- | --- | --- |", *rows])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
