@@ -41,7 +41,7 @@ def run_until(simulation, done):
         assert time.monotonic() < deadline
         if done():
             raise Enough
-        time.sleep(0 if children(simulation) else 0.1)
+        time.sleep(0 if simulation.workers == 1 or children(simulation) else 0.1)
 
     with pytest.raises(Enough):
         simulation.run(check)
@@ -95,6 +95,23 @@ def test_a_worker_that_dies_costs_only_time():
     with pytest.warns(UserWarning, match="a worker process is out.*it died"):
         run_until(together, kill_and_go_on)
     assert_same_as_alone(together, fw.Mean())
+
+
+def test_workers_follow_a_loss_that_a_callback_changes():
+    def annealed(workers, rounds, done):
+        weight = [1.0]
+        run = simulation(fw.Mean(), workers, rounds, lambda output, y: weight[0] * F.cross_entropy(output, y))
+
+        def anneal():
+            weight[0] = 1 + len(run.history) % 3
+            return done(run)
+
+        run_until(run, anneal)
+        return run
+
+    together = annealed(2, 10**6, lambda run: len(children(run)) > 20)
+    alone = annealed(1, 10**6, lambda run: len(run.history) == len(together.history))
+    assert torch.equal(flat(together.result().model), flat(alone.result().model))
 
 
 def test_a_job_that_cannot_be_sent_runs_in_this_process():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _JOINING_NORMS = (nn.GroupNorm, nn.LayerNorm)
@@ -54,7 +55,13 @@ class FlatView:
         self.buffer_names = [name for name, _ in model.named_buffers() if name in saved]
 
     def parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        return [model.get_parameter(slot.name) for slot in self.slots]
+        named = dict(model.named_parameters())
+        return [named[slot.name] for slot in self.slots]
+
+    def buffers(self, model: nn.Module) -> dict[str, Tensor]:
+        """Those in the model's saved state. Ask anew after it has run, since it may have replaced them."""
+        named = dict(model.named_buffers(remove_duplicate=False)) if self.buffer_names else {}
+        return {name: named[name].detach() for name in self.buffer_names}
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector` in the parameters' shapes."""
@@ -62,20 +69,23 @@ class FlatView:
 
     def read(self, model: nn.Module) -> Snapshot:
         weights = torch.cat([parameter.detach().reshape(-1).to(self.dtype) for parameter in self.parameters(model)])
-        return Snapshot(weights, {name: model.get_buffer(name).detach().clone() for name in self.buffer_names})
+        return Snapshot(weights, {name: buffer.clone() for name, buffer in self.buffers(model).items()})
 
     @torch.no_grad()
     def write(self, snapshot: Snapshot, model: nn.Module) -> None:
         for parameter, values in zip(self.parameters(model), self.split(snapshot.weights), strict=True):
             parameter.copy_(values)
-        for name, values in snapshot.buffers.items():
-            model.get_buffer(name).copy_(values)
+        self.write_buffers(snapshot, model)
+
+    def write_buffers(self, snapshot: Snapshot, model: nn.Module) -> None:
+        for name, buffer in self.buffers(model).items():
+            buffer.copy_(snapshot.buffers[name])
 
 
 def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
     """A deep copy, which may use the original's frozen parameters instead of copying them."""
     # deepcopy refuses computed tensors, which weight_norm and cached activations leave on modules.
-    held = (value for module in model.modules() for value in vars(module).values())
+    held = tree_leaves([dict(vars(module)) for module in model.modules()])
     memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
     if share_frozen:
         memo |= {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
@@ -101,8 +111,9 @@ def _layer_groups(model: nn.Module) -> list[list[tuple[str, nn.Parameter]]]:
             own.setdefault(name.rpartition(".")[0], []).append((name, parameter))
     groups: dict[str, list[tuple[str, nn.Parameter]]] = {}
     convolution_before: dict[str, str] = {}
+    modules = dict(model.named_modules())
     for path, members in own.items():
-        module, parent = model.get_submodule(path), path.rpartition(".")[0]
+        module, parent = modules[path], path.rpartition(".")[0]
         leader = convolution_before.pop(parent, path)
         groups.setdefault(leader if isinstance(module, _JOINING_NORMS) else path, []).extend(members)
         if isinstance(module, _CONVOLUTIONS):

@@ -79,10 +79,10 @@ class Clients:
     def describe(self, indices: Sequence[int]) -> str:
         return f"{name_clients([self.names[index] for index in indices])} ({self.purpose} data)"
 
-    def first_rows(self, count: int) -> tuple[int, Tensor, Tensor]:
-        """The largest client, and its first rows."""
+    def two_rows(self) -> tuple[int, Tensor, Tensor]:
+        """The largest client, and the smallest batch that BatchNorm takes."""
         client = int(self.sizes.argmax())
-        return client, *self.rows[client].take(np.arange(min(count, self.sizes[client])))
+        return client, *self.rows[client].take(np.arange(2) % self.sizes[client])
 
 
 def _row_type(rows: Rows) -> str:
@@ -111,9 +111,12 @@ def _read(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
 
 
 def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
-    """The tensors behind a `TensorDataset` or a subset of one, which the compiled path can then read."""
+    """A list of samples, a `TensorDataset` or a subset of one as tensors, which the compiled path can then read."""
     if type(data) is TensorDataset:
         return data.tensors
+    if type(data) is list and all(type(item) is tuple and len(item) == 2 for item in data):
+        columns = zip(*data, strict=True) if data else ((), ())
+        return tuple(_tensor([np.asarray(value) for value in column]) for column in columns)
     if type(data) is Subset:
         base, rows = data.dataset, torch.as_tensor(data.indices, dtype=torch.long)
         while type(base) is Subset:
@@ -130,7 +133,8 @@ def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tu
         if y.is_floating_point() and not (y.isfinite() & (y == y.round())).all():
             raise ValueError("class labels must be whole numbers; for other targets, pass a loss such as F.mse_loss")
         y = y.flatten().long()
-    y = y.to(dtype) if y.is_floating_point() else y.long()
+    if y.dtype != torch.bool:  # as numbers, a mask would index rows
+        y = y.to(dtype) if y.is_floating_point() else y.long()
     return (x.to(dtype) if x.is_floating_point() else x).contiguous(), y.contiguous()
 
 

@@ -55,7 +55,7 @@ class Engine:
 
         with use_cores() as cores:
             cores.share(train_chunk, range(len(chunks)), self._team.ready)
-        self._team.report()
+        self._team.rest()
         return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
 
     def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int) -> np.ndarray:
@@ -70,6 +70,7 @@ class Engine:
 
         with use_cores() as cores:
             cores.share(score_chunk, chunks, self._team.ready)
+        self._team.rest()
         return scores
 
     def close(self) -> None:

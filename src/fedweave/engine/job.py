@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedweave.core.flat import FlatView, copy_model
+from fedweave.core.flat import FlatView
 from fedweave.core.parts import Pipeline
 from fedweave.core.randomness import borrowed_globals, global_state
 from fedweave.engine.clients import Clients, Population, TensorRows
+from fedweave.engine.rehearsal import Rehearsal, blaming
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -30,6 +31,8 @@ class Job:
     loss_is_random: bool
     target_size: float
     """A typical client's largest real-valued target, which a model's weights may have to match."""
+    gradient_hooks: list[list[Callable[[Tensor], Tensor | None]]]
+    """For each trainable parameter. Copying and pickling both drop them."""
 
 
 def prepare_job(
@@ -41,34 +44,26 @@ def prepare_job(
         raise ValueError(f"loss must be a function of (output, target), such as nn.MSELoss(), not {loss!r}")
     dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
     plain = _is_plain_cross_entropy(loss)
-    with borrowed_globals(), torch.no_grad():
+    with borrowed_globals(), torch.enable_grad():
         trained = Clients(train, "train", dtype, plain)
         tested = None if test is None else Clients(test, "test", dtype, plain)
         if tested and tested.row_type != trained.row_type:
             everyone = tested.describe(tested.sizes.nonzero()[0].tolist())
             raise ValueError(f"{everyone}: rows have {tested.row_type}, but training rows have {trained.row_type}")
-        client, x, y = trained.first_rows(2)
-        try:
-            output = copy_model(model, share_frozen=True).eval()(x)
-        except Exception as error:
-            raise ValueError(
-                f"{trained.describe([client])}: the model cannot take {trained.row_type}: {error}"
-            ) from error
+        (client, x, y), rehearsal = trained.two_rows(), Rehearsal(model)
+        with blaming(f"the model fails on {trained.describe([client])}, with {trained.row_type}"):
+            output = rehearsal.model.train()(x)
         labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1 and not y.is_floating_point()
-        in_range = [labelled and _labels_in_range(each, output, loss) for each in (trained, tested) if each]
-        before = global_state()
-        try:
+        in_range = [labelled and _labels_in_range(each, output.detach(), loss) for each in (trained, tested) if each]
+        classifies, before = plain and all(in_range) and output.ndim == 2, global_state()
+        with blaming(f"the loss fails on the model's output for {trained.describe([client])}"):
             value = loss(output, y)
-        except Exception as error:
-            raise ValueError(
-                f"{trained.describe([client])}: the loss cannot take the model's output: {error}"
-            ) from error
         if not (isinstance(value, Tensor) and value.numel() == 1):
             raise ValueError(f"the loss must return one number as a tensor, the batch's mean, not {value!r}")
-        classifies = plain and all(in_range) and output.ndim == 2
-        return Job(
-            model, view, pipeline, trained, tested, loss, classifies, global_state() != before, _target_size(trained, y)
-        )
+        rehearsal.check(value, loss)
+        hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
+        is_random = global_state() != before
+        return Job(model, view, pipeline, trained, tested, loss, classifies, is_random, _target_size(trained, y), hooks)
 
 
 def _target_size(clients: Clients, sample: Tensor) -> float:

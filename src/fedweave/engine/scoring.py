@@ -1,23 +1,76 @@
-"""A model's loss and right answers on one batch."""
+"""A model's loss and right answers on a test client, for any loss."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from fedweave.engine.job import Loss
+from fedweave.core.errors import TrainingError
+from fedweave.engine.job import Job, Loss
 
 SCORE_COLUMNS = 3
 """The loss times the rows, the right answers, and the answers asked for."""
 
+_BATCH = 128
+_THRESHOLDS = {
+    nn.BCEWithLogitsLoss: 0,
+    F.binary_cross_entropy_with_logits: 0,
+    nn.BCELoss: 0.5,
+    F.binary_cross_entropy: 0.5,
+}
 
-def score(output: Any, target: Tensor, loss: Loss) -> tuple[float, float, float]:
-    """No answers are asked for where the targets are not class labels."""
-    total = float(loss(output, target)) * len(target)
-    if not isinstance(output, Tensor) or target.is_floating_point() or output.ndim != target.ndim + 1:
-        return total, 0, 0
-    axis = 1 if output.shape[2:] == target.shape[1:] else -1
-    if output.shape[axis] < 2:
-        return total, 0, 0
+
+@torch.no_grad()
+def score_client(job: Job, client: int, predict: Callable[[np.ndarray], tuple[Any, Tensor]]) -> np.ndarray:
+    """`predict` gives the output and the targets for some of the client's rows."""
+    assert job.test
+    size, scores, counted = int(job.test.sizes[client]), np.zeros(SCORE_COLUMNS), 0
+    try:
+        for first in range(0, size, _BATCH):
+            output, target = predict(np.arange(first, min(first + _BATCH, size), dtype=np.int64))
+            answers = _answers(output, target, job)
+            if answers is None or answers[1]:  # the mean over no answers is NaN
+                scores += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
+                counted += len(target)
+    except Exception as error:
+        raise TrainingError(f"{job.test.describe([client])}: {type(error).__name__}: {error}") from error
+    scores[0] = scores[0] * (size / counted) if counted else math.nan
+    return scores
+
+
+def _answers(output: Any, target: Tensor, job: Job) -> tuple[int, int] | None:
+    """The right answers and those asked for, or `None` where the output does not choose among classes."""
+    if not isinstance(output, Tensor):
+        return None
+    for known, threshold in _THRESHOLDS.items():
+        if job.loss is known or type(job.loss) is known:
+            return int((((output > threshold) == (target > 0.5)) & ~output.isnan()).sum()), target.numel()
+    if target.is_floating_point() or (axis := _class_axis(output, target, job.loss)) is None:
+        return None
     best, guess = output.max(axis)
-    # Negative labels are torch's way to leave a position out.
-    return total, float(((guess == target) & ~best.isnan()).sum()), float((target >= 0).sum())
+    asked = torch.ones_like(target, dtype=torch.bool) if job.classifies else _asked(output, target, job.loss, axis)
+    return int(((guess == target) & asked & ~best.isnan()).sum()), int(asked.sum())
+
+
+def _class_axis(output: Tensor, target: Tensor, loss: Loss) -> int | None:
+    """Axis 1, as torch's losses have it, or the last. Where both fit, the one that the loss rewards."""
+    axes = sorted({1, output.ndim - 1}) if output.ndim == target.ndim + 1 else []
+    fitting = [axis for axis in axes if output.shape[axis] > 1 and output.select(axis, 0).shape == target.shape]
+
+    def loss_if_perfect(axis: int) -> float:
+        labels = target.long().clamp(0, output.shape[axis] - 1).unsqueeze(axis)
+        return float(loss(torch.full_like(output, 0.1).scatter_(axis, labels, 0.9), target.clone()))
+
+    return min(fitting, key=loss_if_perfect) if len(fitting) > 1 else next(iter(fitting), None)
+
+
+@torch.enable_grad()
+def _asked(output: Tensor, target: Tensor, loss: Loss, axis: int) -> Tensor:
+    """The positions that the loss depends on, which leaves out padding however the loss marks it."""
+    undecided = torch.full_like(output, 1 / output.shape[axis], requires_grad=True)
+    [gradient] = torch.autograd.grad(loss(undecided.clone(), target.clone()), undecided)
+    return (gradient != 0).any(axis) & (target >= 0)

@@ -1,5 +1,6 @@
 """A client's turn and its evaluation, written once for every engine path."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -140,6 +141,13 @@ class Worker(Workspace):
             self.bind(vector, self.tensors[vector])
         self.clear(vector)
         return vector
+
+    def note_loss(self, loss: Tensor, batch: Batch) -> None:
+        """A batch whose labels are all ignored has a loss of NaN, but a gradient of zero."""
+        if math.isnan(value := loss.item()):
+            self._rows_seen -= batch.size
+        else:
+            self.measures[self.turn, LOSS] += value * batch.size
 
     def total_loss(self) -> float:
         self.settle()

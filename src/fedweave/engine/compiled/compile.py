@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fedweave.core.flat import FlatView, Snapshot, copy_model
+from fedweave.core.flat import FlatView, copy_model
 from fedweave.core.randomness import borrowed_globals
 from fedweave.engine.clients import TensorRows
 from fedweave.engine.compiled.builder import Unsupported, require
@@ -30,9 +30,12 @@ def compile_job(job: Job) -> Plans:
     populations = [clients for clients in (job.train, job.test) if clients]
     in_memory = all(isinstance(rows, TensorRows) for clients in populations for rows in clients.rows)
     require(in_memory, "the data is a Dataset that computes its rows")
-    _, x, _ = job.train.first_rows(1)
+    _, x, _ = job.train.two_rows()
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
     require(not job.loss_is_random, "the loss draws random numbers")
+    require(not any(job.gradient_hooks), "its parameters have hooks")
+    scripted = (isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in job.model.modules())
+    require(not any(scripted), "it is TorchScript, or has been through torch.compile")
     model, shape = copy_model(job.model, share_frozen=True), tuple(x.shape[1:])
     train = compile_model(model, job.view, shape, training=True)
     return Plans(train, compile_model(model, job.view, shape, training=False) if job.test else None)
@@ -59,9 +62,9 @@ def errors_against_autograd(
 ) -> tuple[float, float]:
     """The relative error of the output, and of the worst parameter's gradient, on one random batch."""
     rows, tape, arena = min(plan.capacity, 3), Tape(), Arena(plan)
-    weights = view.read(model).weights
+    weights = (perturbed := view.read(model)).weights
     weights += 0.01 * torch.randn_like(weights)  # a layer that starts at zero would hide all before it
-    view.write(Snapshot(weights, {}), model)
+    view.write(perturbed, model)
     x, order, found = torch.randn(rows, *shape, dtype=torch.float32), np.arange(rows), torch.zeros_like(weights)
     memory = arena.address, weights.data_ptr(), found.data_ptr(), x.data_ptr()
     tape.eager = True

@@ -28,5 +28,5 @@ class CompiledTeam:
         for worker in list(self._workers.values()):
             worker.cancelled = True
 
-    def report(self) -> None:
-        """Threads have nothing to report."""
+    def rest(self) -> None:
+        """Threads share everything, so nothing goes stale between batches of work."""

@@ -1,7 +1,7 @@
 """The worker that runs kernel programs."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from fedweave.engine.compiled.tape import Arena, Tape
 from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
-from fedweave.engine.scoring import SCORE_COLUMNS, score
-from fedweave.engine.worker import LENGTH, LOSS, TURN_COLUMNS, Worker
+from fedweave.engine.scoring import SCORE_COLUMNS, score_client
+from fedweave.engine.worker import LENGTH, TURN_COLUMNS, Worker
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
 _SEED_MASK = 2**63 - 1
@@ -124,7 +124,7 @@ class CompiledWorker(Worker):
         with torch.enable_grad():
             loss = self.job.loss(output.clone(), labels)  # a copy, which the loss may change in place
         [gradient] = torch.autograd.grad(loss, output)
-        self.measures[self.turn, LOSS] += loss.item() * batch.size
+        self.note_loss(loss, batch)
         for first, rows, seed in reversed(passes):
             if first + rows < batch.size:  # only the last pass's activations are still there
                 forward(first, rows, seed)
@@ -190,33 +190,44 @@ class CompiledWorker(Worker):
         return Arena(self._test_plan)
 
     def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
-        plan, test, tape, arena = self._test_plan, self.job.test, self._tape, self._test_arena
+        assert self._test_plan
+        weights, tape = self._address(model.weights), self._tape
+        tape.eager, self._seed = False, seed
+        try:
+            tape.add(self._test_plan.prepare, self._test_arena.address, weights)
+            if self.job.classifies:
+                return self._classify(weights, clients)
+            return np.stack([score_client(self.job, one, partial(self._predict, weights, one)) for one in clients])
+        finally:
+            tape.discard()
+
+    def _classify(self, weights: int, clients: Sequence[int]) -> np.ndarray:
+        plan, test, arena = self._test_plan, self.job.test, self._test_arena.address
         assert plan and test
         sizes = test.sizes[clients]
         scores, in_order = np.zeros((len(clients), SCORE_COLUMNS)), np.arange(sizes.max(), dtype=np.int64)
-        weights, order, results = self._address(model.weights), in_order.ctypes.data, scores.ctypes.data
-        tape.eager, self._seed = False, seed
-        try:
-            tape.add(plan.prepare, arena.address, weights)
-            for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
-                rows, result = test.rows[client], results + at * scores.strides[0]
-                x, y = _addresses(rows)
-                passes = [
-                    (order + 8 * first, count, self._next_seed()) for first, count in _passes(size, plan.capacity)
-                ]
-                if self.job.classifies:
-                    for each in passes:
-                        tape.add(plan.classify, arena.address, weights, 0, x, y, *each, result)
-                    scores[at, 2] = size
-                else:
-                    assert isinstance(rows, TensorRows)
-                    output = torch.cat([self._forward(plan, arena, weights, x, *each).clone() for each in passes])
-                    with torch.no_grad():
-                        scores[at] = score(output, rows.y.clone(), self.job.loss)
-            tape.flush()
-        finally:
-            tape.discard()
+        order, results = in_order.ctypes.data, scores.ctypes.data
+        for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
+            (x, y), result = _addresses(test.rows[client]), results + at * scores.strides[0]
+            for first, rows in _passes(size, plan.capacity):
+                self._tape.add(
+                    plan.classify, arena, weights, 0, x, y, order + 8 * first, rows, self._next_seed(), result
+                )
+        self._tape.flush()
+        scores[:, 2] = sizes
         return scores
+
+    def _predict(self, weights: int, client: int, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
+        plan, test, arena = self._test_plan, self.job.test, self._test_arena
+        assert plan and test
+        data = test.rows[client]
+        assert isinstance(data, TensorRows)
+        x, order = data.x.data_ptr(), chosen.ctypes.data
+        outputs = [
+            self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed()).clone()
+            for first, rows in _passes(len(chosen), plan.capacity)
+        ]
+        return torch.cat(outputs), data.y[torch.from_numpy(chosen)]
 
 
 def _addresses(rows: Rows) -> tuple[int, int]:

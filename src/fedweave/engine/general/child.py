@@ -35,6 +35,9 @@ class Child:
         other_end.close()
         self.started = False
         self._sent: dict[int, Snapshot] = {}
+        self.loss: bytes | None = None
+        """The pickled loss as it is now, if it can change."""
+        self._sent_loss: bytes | None = None
 
     def poll(self) -> bool:
         """Whether it is ready for work."""
@@ -62,7 +65,8 @@ class Child:
     def _exchange(self, request: Any, out: Tensor | None = None) -> Any:
         try:
             if request is not None:
-                self._pipe.send_bytes(dumps(request))
+                self._pipe.send_bytes(dumps((None if self.loss == self._sent_loss else self.loss, *request)))
+                self._sent_loss = self.loss
             failure, reply = pickle.loads(self._pipe.recv_bytes())
             if out is not None and not failure:
                 self._pipe.recv_bytes_into(out.view(-1).numpy())
@@ -91,7 +95,9 @@ def _answer(pipe: Connection, worker: GeneralWorker) -> None:
     pipe.send_bytes(dumps((None, None)))
     models: dict[int, Snapshot] = {}
     while True:
-        sent, action, *arguments = pickle.loads(pipe.recv_bytes())
+        loss, sent, action, *arguments = pickle.loads(pipe.recv_bytes())
+        if loss:
+            worker.job = replace(worker.job, loss=pickle.loads(loss))
         models = {key: model or models[key] for key, model in sent.items()}
         if action == "train":
             tasks, shape = arguments

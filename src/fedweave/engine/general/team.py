@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from fedweave.engine.general.child import Child, ChildFailed
-from fedweave.engine.general.transfer import Shared
+from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
 from fedweave.engine.job import Job
 from fedweave.engine.worker import Trainer
@@ -32,6 +32,7 @@ class GeneralTeam:
         self._folder: TemporaryDirectory[str] | None = None
         self._shared: Shared | None = None
         self._alone = False
+        self._loss: bytes | None = None
 
     def ready(self, lane: int) -> bool:
         if self._alone or lane in self._retired or time.monotonic() - self._since < _PATIENCE_SECONDS:
@@ -65,6 +66,7 @@ class GeneralTeam:
     def run(self, lane: int, work: Callable[[Trainer], Result]) -> Result:
         if lane:
             try:
+                self._children[lane].loss = self._current_loss()
                 return work(self._children[lane])
             except ChildFailed as error:
                 reason = str(error)
@@ -75,6 +77,16 @@ class GeneralTeam:
             self._retired[lane] = reason
         return result
 
+    def _current_loss(self) -> bytes | None:
+        """A callback may have changed what the loss reads, such as an annealed weight."""
+        with self._lock:
+            if self._loss is None and not self._job.classifies:
+                try:
+                    self._loss = dumps(self._job.loss)
+                except Exception as error:
+                    raise ChildFailed(f"the loss cannot be sent to it: {error}") from error
+            return self._loss
+
     def close(self) -> None:
         self._own.cancelled = True
         with self._lock:
@@ -83,8 +95,9 @@ class GeneralTeam:
                 child.close()
             self._forget_file()
 
-    def report(self) -> None:
-        """Warn, once each, of the reasons why cores were lost."""
+    def rest(self) -> None:
+        """Ends a batch of work. Warns, once each, of the reasons why cores were lost."""
+        self._loss = None
         for lane, reason in list(self._retired.items()):
             if reason:
                 warnings.warn(f"a worker process is out, so training uses fewer cores: {reason}", stacklevel=2)

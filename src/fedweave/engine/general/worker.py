@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot, copy_model
 from fedweave.core.messages import Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.job import Job
-from fedweave.engine.scoring import SCORE_COLUMNS, score
-from fedweave.engine.worker import LENGTH, LOSS, Worker
-
-_TEST_BATCH = 128
+from fedweave.engine.scoring import score_client
+from fedweave.engine.worker import LENGTH, Worker
 
 
 class GeneralWorker(Worker):
@@ -29,6 +27,9 @@ class GeneralWorker(Worker):
         super().__init__(job)
         self._model = copy_model(job.model, share_frozen=True)
         self._parameters = job.view.parameters(self._model)
+        for parameter, hooks in zip(self._parameters, job.gradient_hooks, strict=True):
+            for hook in hooks:
+                parameter.register_hook(hook)
         self._narrow = [at for at, parameter in enumerate(self._parameters) if parameter.dtype != job.view.dtype]
         self._views: dict[Vector, list[Tensor]] = {}
         self._loaded: list[Tensor] = []
@@ -42,7 +43,7 @@ class GeneralWorker(Worker):
 
     def begin(self, task: Task) -> None:
         super().begin(task)
-        self._load_buffers(task.start)
+        self.job.view.write_buffers(task.start, self._model)
         seed_globals(task.seed)
 
     def bind(self, vector: Vector, tensor: Tensor) -> None:
@@ -60,15 +61,15 @@ class GeneralWorker(Worker):
             self._parameters[at].data = views[at].to(self._parameters[at].dtype)
         self._loaded = views
 
-    @torch.no_grad()
-    def _load_buffers(self, model: Snapshot) -> None:
-        for name, values in model.buffers.items():
-            self._model.get_buffer(name).copy_(values)
+    def _reclaim(self, vector: Vector) -> None:
+        """A layer that constrains its weights may assign `weight.data`, which cuts it loose from the vector."""
+        for parameter, view in zip(self._parameters, self._loaded, strict=True):
+            if parameter.data_ptr() != view.data_ptr() and parameter.dtype == view.dtype:
+                parameter.data = view if vector == self.start else view.copy_(parameter.data)
 
     def changed_buffers(self) -> dict[str, Tensor]:
-        floats = ((name, old) for name, old in self.task.start.buffers.items() if old.is_floating_point())
-        pairs = ((name, self._model.get_buffer(name).detach(), old) for name, old in floats)
-        return {name: new.clone() for name, new, old in pairs if not torch.equal(new, old)}
+        floats = ((name, new) for name, new in self.job.view.buffers(self._model).items() if new.is_floating_point())
+        return {name: new.clone() for name, new in floats if not torch.equal(new, self.task.start.buffers[name])}
 
     def _output(self, x: Tensor) -> Any:
         with _SingleValueNorm() if len(x) == 1 else nullcontext():
@@ -80,11 +81,12 @@ class GeneralWorker(Worker):
         with torch.enable_grad():
             loss = self.job.loss(self._output(x), y)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        self._reclaim(weights)
         self._reached = [gradient is not None for gradient in gradients]
         targets = [view for view, reached in zip(self._views_of(into), self._reached, strict=True) if reached]
         if targets:
             torch._foreach_add_(targets, [gradient for gradient in gradients if gradient is not None], alpha=-lr)
-        self.measures[self.turn, LOSS] += loss.item() * batch.size
+        self.note_loss(loss, batch)
 
     def blend(self, into: Vector, a: float, x: Vector, b: float = 0.0, y: Vector | None = None) -> None:
         self.check_writable(into)
@@ -119,24 +121,22 @@ class GeneralWorker(Worker):
     def tensor(self, vector: Vector) -> Tensor:
         return self.tensors[vector].detach()
 
-    @torch.no_grad()
     def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
-        test, scores = self.job.test, np.zeros((len(clients), SCORE_COLUMNS))
+        test = self.job.test
         assert test
+
+        def predict(client: int, rows: np.ndarray) -> tuple[Any, Tensor]:
+            x, y = test.rows[client].take(rows)
+            return self._output(x), y
+
         self._model.eval()
         self.hold(model)
         self._load(self.weights)
-        self._load_buffers(model)
+        self.job.view.write_buffers(model, self._model)
         with borrowed_globals(derive(seed, "test")):
-            for at, client in enumerate(clients):
-                rows = test.rows[client]
-                try:
-                    for first in range(0, len(rows), _TEST_BATCH):
-                        x, y = rows.take(np.arange(first, min(first + _TEST_BATCH, len(rows))))
-                        scores[at] += score(self._output(x), y, self.job.loss)
-                except Exception as error:
-                    raise TrainingError(f"{test.describe([client])}: {type(error).__name__}: {error}") from error
-        return scores
+            scores = [score_client(self.job, client, partial(predict, client)) for client in clients]
+        self._reclaim(self.weights)
+        return np.stack(scores)
 
 
 def _takes_channels_last(job: Job) -> bool:
@@ -144,8 +144,7 @@ def _takes_channels_last(job: Job) -> bool:
     if not any(isinstance(module, nn.Conv2d) for module in job.model.modules()):
         return False
     with borrowed_globals(), torch.enable_grad():
-        _, x, y = job.train.first_rows(1)
-        x, y = torch.cat([x, x]), torch.cat([y, y])
+        _, x, y = job.train.two_rows()
         model = copy_model(job.model, share_frozen=True)
         try:
             for training in (False, True):

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fedweave as fw
+from support import Forward, assert_close, clients, mlp
+
+STILL = fw.Method(local=fw.LocalSgd(lr=1e-12))
+
+
+def scores(model, data, loss, **options):
+    return fw.simulate(model, data, data, method=STILL, rounds=1, loss=loss, **options).history.row(0, named=True)
+
+
+@pytest.mark.parametrize("length", [4, 5])
+@pytest.mark.parametrize("classes_last", [True, False])
+def test_sequences_are_scored_along_their_classes_and_without_padding(length, classes_last):
+    table = nn.Embedding.from_pretrained(torch.eye(5)[[1, 1, 2, 3, 0]], freeze=False)  # wrong on 0 and 4
+    model = Forward(lambda m, x: m.table(x) if classes_last else m.table(x).mT, table=table)
+
+    def loss(output, y):
+        return F.cross_entropy(output.mT if classes_last else output, y, ignore_index=0)
+
+    tokens = torch.randint(5, (30, length))
+    expected = 1 - (tokens == 4).sum() / (tokens > 0).sum()
+    assert_close(scores(model, [(tokens, tokens)], loss)["accuracy"], expected)
+
+
+@pytest.mark.parametrize(("squash", "loss"), [(nn.Identity(), nn.BCEWithLogitsLoss()), (nn.Sigmoid(), nn.BCELoss())])
+def test_one_output_with_a_binary_loss(engine, squash, loss):
+    layer, x = nn.Linear(6, 1), torch.randn(200, 6)
+    y = (x[:, :1] > 0).float()
+    found = scores(nn.Sequential(layer, squash), [(x, y)], loss, engine=engine)
+    assert_close(found["accuracy"], ((layer(x) > 0) == y).float().mean())
+
+
+def test_batches_of_only_ignored_labels_do_not_spoil_the_losses(engine):
+    model, [(x, y)] = mlp(), clients([200])
+    y[1:] = -100
+    found, expected = scores(model, [(x, y)], None, engine=engine), F.cross_entropy(model(x), y).item()
+    assert_close([found["train_loss"], found["test_loss"]], [expected] * 2)
+
+
+def test_regression_has_no_accuracy(engine):
+    assert scores(mlp(), [(x, x[:, :3]) for x, _ in clients([9])], F.mse_loss, engine=engine)["accuracy"] is None
