@@ -53,7 +53,7 @@ def _table(settings: type[Settings]) -> Iterator[str]:
         written = " ".join(tomli_w.dumps({"a": [default]}).split())[6:-3] if default is not None else ""
         written = written.replace("[ ", "[").replace(", ]", "]")
         bounds = [
-            f"{sign} {getattr(rule, key):,}"
+            f"{sign} {getattr(rule, key):g}"
             for rule in field.metadata
             for key, sign in _BOUNDS.items()
             if hasattr(rule, key)

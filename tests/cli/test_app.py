@@ -3,6 +3,7 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -114,13 +115,15 @@ def test_clients_names_stay_text():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_stopped_run_keeps_its_finished_rounds(stop):
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import fedweave.__main__"
+    code = f"import signal; signal.signal(signal.{stop}, lambda *_: 0); import fedweave.__main__"  # even under nohup
     command = [sys.executable, "-c", code, "run", "--rounds", "2000", "--set", "eval_every=7", "--out", "stopped"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if line.startswith("Round"))
-        process.send_signal(getattr(signal, stop))
+        while not Path("stopped/history.csv").exists() and process.poll() is None:  # as an impatient user would
+            process.send_signal(getattr(signal, stop))
+            time.sleep(0.002)
         rest = process.stdout.read()
     done = summary("stopped")["round"]
     assert process.returncode == 130
@@ -128,6 +131,21 @@ def test_a_stopped_run_keeps_its_finished_rounds(stop):
     assert f"{done} finished rounds" in rest
     fedweave(f"run --rounds {done} --out unbroken")
     assert Path("stopped/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sets a POSIX limit")
+def test_a_model_that_does_not_fit_on_disk_leaves_the_history(tmp_path):
+    fedweave("run --rounds 1")  # compiles the kernels
+    code = """
+        import resource
+        from typer.testing import CliRunner
+        from fedweave.cli.app import app
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        print(CliRunner().invoke(app, "run --rounds 3 --out full".split()).stderr)
+    """
+    assert "cannot write full/model.safetensors" in python(code, tmp_path)
+    assert {file.name for file in Path("full").iterdir()} == FILES - {"model.safetensors", "summary.json"}
 
 
 def test_list_shows_every_choice():

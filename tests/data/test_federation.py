@@ -55,8 +55,14 @@ def test_the_split_depends_on_the_seed_alone():
     assert not torch.equal(first[:50], other[:50])
 
 
+def test_each_feature_of_a_sequence_has_its_own_scale():
+    x = np.random.default_rng(0).normal(size=(200, 7, 3)) * [1, 1e3, 1e-3]
+    inputs, _ = joined(fw.split_clients(x, np.arange(200) % 2, sequences=True).train)
+    assert_close(inputs.flatten(0, 2).std(0, correction=0), [1, 1, 1])
+
+
 def test_tokens_stay_whole_numbers():
-    data = fw.split_clients(np.arange(600).reshape(200, 3) % 50, np.arange(200) % 2, tokens=True)
+    data = fw.split_clients(np.arange(600).reshape(200, 3) % 50, np.arange(200) % 2, sequences=True)
     assert (data.vocabulary, data.train[0][0].dtype) == (50, torch.int64)
 
 
@@ -72,6 +78,9 @@ def test_tokens_stay_whole_numbers():
         ({"x": ["a"] * 4}, "must be numbers"),
         ({"client": [1, 1, 2, 2], "partition": fw.Iid()}, "takes no partition"),
         ({"partition": fw.Iid(clients=5)}, "need 5 rows, but there are 4"),
+        ({"y": [-1, 0, 1, 2]}, "unlabelled rows"),
+        ({"x": np.ones(500), "y": np.arange(500)}, "no classes"),
+        ({"client": [1, 2, 3, 4]}, "single row"),
         ({"partition": "iid"}, r"such as Iid\(\)"),
     ],
 )

@@ -32,6 +32,8 @@ def assert_is_the_sample(samples):
         {"data": X.astype(">f4"), "target": np.array([b"a", b"b", b"c"])[Y]},
         {"x_test": X[7:], "y_train": Y[:7], "X_train": X[:7], "y_test": Y[7:]},
         {"train_images": X[:7], "train_labels": Y[:7, None], "val_images": X[7:], "val_labels": Y[7:, None]},
+        {"x": X[:5], "y": Y[:5], "x_dev": X[5:7], "y_dev": Y[5:7], "x_test": X[7:], "y_test": Y[7:]},
+        {"x": X, "y": Y, "x_train": X[:7], "y_train": Y[:7], "x_test": X[7:], "y_test": Y[7:]},
         {"x": X, "y": Y, "is_test": Y > 0, "notes": np.array([{}])},
     ],
     ids=lambda arrays: ",".join(arrays),
@@ -54,6 +56,8 @@ def test_named_arrays_and_the_names_of_their_numbers(tmp_path):
         ({"x": X, "y": Y, "writer": Y}, {"client": "writter"}, "did you mean 'writer'"),
         ({"a": X, "b": Y}, {}, "which array is the features among a, b; name it with data.features"),
         ({"x": X, "y": Y, "labels": Y}, {}, "which array is the label"),
+        ({"arr_0": X, "arr_1": Y, "arr_2": X, "arr_3": Y}, {}, "which array is the features"),
+        ({"x_train": X, "x_test": X / 255, "y_train": Y, "y_test": Y}, {}, "scales may differ"),
         ({"x": X, "y": Y}, {"label": "x"}, "both the features and the label"),
         ({"x": X, "y": Y.astype(object)}, {}, "array y holds Python objects"),
         ({"x": X, "y": Y[1:]}, {}, r"x \(10 rows\) and y \(9 rows\) do not pair up"),
@@ -65,6 +69,12 @@ def test_npz_refusals(arrays, settings, message, tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(ValueError, match=rf"a\.npz: .*{message}"):
         read(tmp_path / "a.npz", **settings)
+
+
+@pytest.mark.parametrize(("first", "names"), [(0, ["c", "a", "b"]), (1, ["c", "a", "b"]), (-1, [-1, 0, 1])])
+def test_names_apply_only_to_numbers_that_count_them(first, names, tmp_path):
+    np.savez(tmp_path / "a.npz", x=X, y=Y.astype(int) + first, classes=["c", "a", "b"])
+    assert read(tmp_path / "a.npz").labels.names == names
 
 
 def test_damaged_and_oversized_npz_files(tmp_path):

@@ -20,20 +20,25 @@ def two_layers(function):
     return Forward(function, a=nn.Linear(6, 6), b=nn.Linear(6, 3))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize(
     "build",
     [
         lambda: MaxNorm(6, 3),
-        lambda: torch.jit.script(mlp(nn.BatchNorm1d(16))),
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)),
         lambda: two_layers(lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=False))),
     ],
-    ids=["assigns its weights", "TorchScript", "weight norm", "checkpoint"],
+    ids=["assigns its weights", "weight norm", "checkpoint"],
 )
 def test_it_trains_as_in_a_plain_loop(build):
     model, train = build(), clients([9, 30])
     found = fw.simulate(model, train, train, method=full_batch(epochs=3), rounds=3, workers=1)
+    assert_close(flat(found.model), plain_fedavg(model, train, 3, 3))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_torchscript():
+    model, train = mlp(nn.BatchNorm1d(16)), clients([9, 30])
+    found = fw.simulate(torch.jit.script(model), train, train, method=full_batch(epochs=3), rounds=3, workers=1)
     assert_close(flat(found.model), plain_fedavg(model, train, 3, 3))
 
 

@@ -40,7 +40,7 @@ def test_images_of_any_size(name):
 
 def test_the_lstm_learns_from_tokens():
     tokens = torch.randint(5, (600, 4))
-    data = fw.split_clients(tokens, tokens[:, -2], partition=fw.Iid(clients=4), tokens=True)
+    data = fw.split_clients(tokens, tokens[:, -2], partition=fw.Iid(clients=4), sequences=True)
     model = fw.build_model("lstm", data.shape, 5, vocabulary=data.vocabulary, hidden=32, layers=1)
     method = fw.Method(local=fw.LocalTorch(lr=0.01), rule=fw.Craft())
     assert fw.simulate(model, data.train, data.test, method=method, rounds=20, workers=1).history["accuracy"][-1] > 0.9

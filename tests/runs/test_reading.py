@@ -58,6 +58,8 @@ def test_options_override_the_file_and_set_overrides_both(from_text):
         (["method.rule=mean"], "rule", fw.Mean()),
         (["method.local.lr=0.2", "method.local=torch"], "local", fw.LocalTorch(lr=0.2)),
         (["method.local=torch", "method.local.options.eps=1e-6"], "local", fw.LocalTorch(options={"eps": 1e-6})),
+        (["method=fedprox", "method.local=torch"], "local", fw.LocalTorch(proximal=0.01)),
+        (["method.stages=[fednova]"], "stages", (fw.FedNova(),)),
         (['method.stages=["fednova"]'], "stages", (fw.FedNova(),)),
     ],
 )
@@ -73,7 +75,19 @@ def test_another_method_over_a_runs_own_file_keeps_only_its_local_changes(from_t
     assert from_text(written, **{"method.preset": new}).table() == expected.table()
 
 
+@pytest.mark.parametrize("written_out", [False, True])
+def test_another_kind_keeps_the_shared_settings_but_not_the_rate(from_text, written_out):
+    text = "partition.clients = 10\npartition.alpha = 1\nmodel.hidden = [8]"
+    text += "\nmethod.local.lr = 0.3\nmethod.local.epochs = 2"
+    text += '\npartition.kind = "dirichlet"\nmodel.kind = "mlp"\nmethod.local.kind = "sgd"' * written_out
+    experiment = from_text(text, "partition=iid", "model=lstm", "method.local=torch")
+    assert (experiment.partition, experiment.model.hidden) == (fw.Iid(clients=10), 256)
+    assert experiment.method.local == fw.LocalTorch(epochs=2)
+    assert from_text(text, "method.local=sgd").method.local.lr == 0.3
+
+
 def test_a_files_data_path_is_relative_to_the_file(from_text, tmp_path):
+    assert not from_text('data = "./digits"').data.is_embedded
     assert from_text('data = "a.npz"').data.path == str(tmp_path / "a.npz")
     assert from_text('data = "a.npz"', **{"data.path": "b.npz"}).data.path == "b.npz"
 
@@ -92,8 +106,10 @@ def test_a_client_option_replaces_the_files_partition_and_the_reverse(from_text)
         ("method.cohort=5", "did you mean 'method.schedule.cohort'?"),
         ("method.local.learning_rate=1", "'method.local.learning_rate'; did you mean 'method.local.lr'?"),
         ("method.rule.constraint=equality", "did you mean 'method.rule.constraints'?"),
+        ("method.local.optimizer=adam", "it needs method.local.kind = torch"),
+        ("method.privacy.epsilon=1", "no privacy mechanism"),
         ("method=crafty", "unknown method 'crafty'; did you mean 'craft'?"),
-        ("model=resnet2", "did you mean 'resnet20'?"),
+        ("model=resnet2", "unknown model 'resnet2'; did you mean 'resnet20'?"),
         ("method.local.lr=-1", "method.local.lr should be greater than 0, but is -1"),
         ("method.local.lr=0,05", "method.local.lr should be a number, but is '0,05'"),
         ("method.local.batch_size=0", "method.local.batch_size should be greater than 0 or 'full', but is 0"),

@@ -1,6 +1,5 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,7 +64,7 @@ def run(
         options = {"data.path": data, "data.label": label, "data.client": client, "model.kind": model}
         given = options | {"method.preset": method, "rounds": rounds, "seed": seed}
         chosen = {key: value for key, value in given.items() if value is not None}
-        train_and_show(read_experiment(experiment, chosen, assignments or ()), out)
+        train_and_show(read_experiment(experiment, chosen, assignments or ()), out and out.expanduser())
 
 
 @app.command(name="list")
@@ -81,7 +80,6 @@ def _plain_errors() -> Iterator[None]:
     from fedweave.cli.terminal import complain
     from fedweave.core.errors import TrainingError
 
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop is like Ctrl-C
     try:
         yield
     except (ValueError, TrainingError, OSError, MemoryError) as error:
@@ -89,5 +87,3 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(_REFUSED if isinstance(error, ValueError) else _FAILED) from None
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
-    finally:
-        signal.signal(signal.SIGTERM, before)

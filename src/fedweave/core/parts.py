@@ -39,6 +39,8 @@ class Roster:
 class Schedule(Part):
     """Decides who trains, and when the server steps."""
 
+    noun = "schedule"
+
     @abstractmethod
     def select(self, roster: Roster, random: np.random.Generator, state: Any) -> tuple[list[int], Any]:
         """The clients to start now."""
@@ -55,6 +57,8 @@ class Schedule(Part):
 class LocalProgram(Part):
     """Trains one client."""
 
+    noun = "local program"
+
     @abstractmethod
     def __call__(self, work: Workspace, state: Any) -> Any:
         """Change `work.weights`, and return the state for this client's next turn."""
@@ -63,6 +67,7 @@ class LocalProgram(Part):
 class Stage(Part):
     """Corrects or reweighs updates before the rule."""
 
+    noun = "stage"
     needs: ClassVar[Need] = Need.ROWS
 
     @abstractmethod
@@ -79,6 +84,7 @@ class Stage(Part):
 class Rule(Part):
     """Turns updates into one direction."""
 
+    noun = "rule"
     needs: ClassVar[Need] = Need.ROWS
 
     @property
@@ -97,6 +103,8 @@ class Rule(Part):
 
 class ServerOptimizer(Part):
     """Moves the model against a direction."""
+
+    noun = "server optimizer"
 
     @abstractmethod
     def __call__(self, weights: Tensor, direction: Tensor, state: Any = None) -> tuple[Tensor, Any]:

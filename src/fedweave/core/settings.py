@@ -31,7 +31,7 @@ class Settings(BaseModel):
         fields = cls.model_fields
         if key not in fields:
             advice = f"did you mean {nearest(str(key), fields)!r}?" if fields else f"{cls.__name__} has none"
-            context = {"key": key, "choices": list(fields), "advice": advice}
+            context = {"key": key, "settings": cls, "advice": advice}
             raise PydanticCustomError("unknown_setting", "unknown setting '{key}'; {advice}", context)
         annotation = fields[key].annotation
         if isinstance(value, bool) and annotation is not bool:  # pydantic would read it as 0 or 1
@@ -62,6 +62,8 @@ class Part(Settings):
     """
 
     kind: ClassVar[str]
+    noun: ClassVar[str]
+    """What errors call a member of the family."""
     kinds: ClassVar[dict[str, type[Any]]]
 
     @classmethod
@@ -78,10 +80,13 @@ class Part(Settings):
         settings = {"kind": value} if isinstance(value, str) else dict(value)
         if "kind" not in settings:
             raise ValueError(f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
-        kind = _spelling(settings.pop("kind"))
-        if kind not in cls.kinds:
-            raise unknown("kind", kind, cls.kinds)
-        return cls.kinds[kind].model_validate(settings)
+        return cls.of_kind(settings.pop("kind")).model_validate(settings)
+
+    @classmethod
+    def of_kind(cls, kind: object) -> type[Self]:
+        if _spelling(kind) not in cls.kinds:
+            raise unknown(cls.noun, str(kind), cls.kinds)
+        return cls.kinds[_spelling(kind)]
 
     def table(self) -> dict[str, Any]:
         return {"kind": self.kind} | super().table()

@@ -46,7 +46,7 @@ def load_clients(
     *,
     partition: Partition | None = None,
     seed: int = 0,
-    tokens: bool = False,
+    sequences: bool = False,
     **settings: Any,
 ) -> Federation:
     """Read a data set and split it over clients.
@@ -54,11 +54,11 @@ def load_clients(
     Args:
         path: an NPZ file, an IDX file or folder, or "digits".
         partition: how to deal out the rows, unless `client` names an array. Default: `Dirichlet()`.
-        tokens: keep rows of whole numbers as token ids.
+        sequences: take a table of integers as token ids, and rows of two axes as steps by features.
         settings: `features`, `label`, `client`, `test_share` and `standardise`, as in an experiment's `[data]`.
     """
     data = DataSettings(path=fspath(path), **settings)
-    return federate(data.read(), data, partition, seed, tokens)
+    return federate(data.read(), data, partition, seed, sequences)
 
 
 def split_clients(
@@ -68,14 +68,14 @@ def split_clients(
     client: Any = None,
     partition: Partition | None = None,
     seed: int = 0,
-    tokens: bool = False,
+    sequences: bool = False,
     test_share: float = 0.2,
     standardise: bool = True,
 ) -> Federation:
     """`load_clients` for arrays in memory. `client` holds each row's client."""
     owners = None if client is None else Categories.of(_array(client), "client")
     samples = make_samples(np.asarray(x), Categories.of(_array(y), "y"), owners)
-    return federate(samples, DataSettings(test_share=test_share, standardise=standardise), partition, seed, tokens)
+    return federate(samples, DataSettings(test_share=test_share, standardise=standardise), partition, seed, sequences)
 
 
 def _array(column: Any) -> np.ndarray:
@@ -84,7 +84,9 @@ def _array(column: Any) -> np.ndarray:
     return array.astype(str) if array.dtype == object and all(isinstance(item, str) for item in array.flat) else array
 
 
-def federate(samples: Samples, data: DataSettings, partition: Partition | None, seed: int, tokens: bool) -> Federation:
+def federate(
+    samples: Samples, data: DataSettings, partition: Partition | None, seed: int, sequences: bool
+) -> Federation:
     x, labels, owners = samples
     if not isinstance(partition, Partition | None):
         raise ValueError(f"partition must be one such as Iid() or Dirichlet(alpha=0.5), not {partition!r}")
@@ -96,13 +98,15 @@ def federate(samples: Samples, data: DataSettings, partition: Partition | None, 
     sizes = np.bincount(owners.codes, minlength=len(owners.names))
     tested = np.minimum(np.maximum(np.rint(data.test_share * sizes), data.test_share > 0), sizes - 1).astype(np.int64)
     ranks = random_ranks(owners.codes, generator(seed, "test split"))
+    if data.test_share and sizes.max() < 2:
+        raise ValueError("every client has a single row, so none is left to test on; use fewer clients")
     is_test = ranks < tested[owners.codes]
     order = np.lexsort((ranks, owners.codes, is_test))
 
-    preprocessing, vocabulary = None, _vocabulary(x) if tokens and holds_tokens(x) else None
+    preprocessing, vocabulary = None, _vocabulary(x) if sequences and _holds_tokens(x) else None
     if vocabulary is None:
         trained = np.flatnonzero(~is_test)
-        preprocessing = Preprocessing.fit(x, trained) if data.standardise else Preprocessing.identity(x)
+        preprocessing = Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
     inputs = preprocessing(x, order) if preprocessing else torch.from_numpy(x[order].astype(np.int64))
 
     counts = np.maximum(np.concatenate([sizes - tested, tested]), 0).tolist()
@@ -114,7 +118,7 @@ def federate(samples: Samples, data: DataSettings, partition: Partition | None, 
     return Federation(train, test or None, labels.names, tuple(inputs.shape[1:]), vocabulary, preprocessing, partition)
 
 
-def holds_tokens(x: np.ndarray) -> bool:
+def _holds_tokens(x: np.ndarray) -> bool:
     return x.ndim == 2 and x.dtype.kind in "iu"
 
 

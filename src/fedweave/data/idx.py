@@ -10,7 +10,7 @@ import numpy as np
 from fedweave.data.samples import Categories, Samples, make_samples, require_memory
 
 _NAME = re.compile(r"(?P<stem>[^.].*?)[-_.](?P<role>images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
-_PART = re.compile(r"train|test|t10k")
+_PART = re.compile(r"train|test|t10k|validation|valid|val")
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -20,6 +20,8 @@ def is_idx(path: Path) -> bool:
 
 def read_idx(path: Path) -> Samples:
     """All the pairs of image and label files in a folder, or the pair that one file belongs to."""
+    if (path / "raw").is_dir():  # where torchvision puts its downloads
+        path = path / "raw"
     pairs = _pairs(path if path.is_dir() else path.parent)
     if not path.is_dir():
         pairs = {stem: pair for stem, pair in pairs.items() if stem == _stem_and_role(path)[0]}

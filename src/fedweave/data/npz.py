@@ -13,7 +13,7 @@ from fedweave.data.samples import Categories, Samples, make_samples, require_mem
 _FEATURES = ("x", "images", "image", "features", "data", "inputs", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
 _CLASS_NAMES = ("classes", "class_names", "target_names")
-_PARTS = ("train", "val", "valid", "validation", "test")
+_PARTS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
 _PART = re.compile("^({0})_|_({0})$".format("|".join(_PARTS)))
 
 
@@ -49,18 +49,19 @@ class _Arrays:
 
     def usual(self, names: tuple[str, ...], setting: str) -> str:
         found = [name for name in names if name in self._by_name]
-        if len(found) != 1:
+        if len(found) != 1 or (found[0].startswith("arr_") and "arr_2" in self._by_name):
             keys = ", ".join(self._file.files) or "nothing"
             raise ValueError(f"cannot tell which array is the {setting} among {keys}; name it with data.{setting}")
         return found[0]
 
     def parts(self, name: str) -> dict[str, str]:
-        if name in self._file.files:
+        parts = self._by_name.get(name.lower(), {})
+        if name in self._file.files and len(parts) < 2:
             return {"": name}
-        if name.lower() not in self._by_name:
+        if not parts:
             raise unknown("array", name, self._file.files)
-        parts = self._by_name[name.lower()]
-        chosen = {part: parts[part] for part in (("",) if "" in parts else _PARTS) if part in parts}
+        whole = "" in parts and "train" in parts  # beside `x_train`, `x` is all the rows; beside `x_test`, it is not
+        chosen = {part: parts[part] for part in ("", *(() if whole else _PARTS)) if part in parts}
         if twins := next((keys for keys in chosen.values() if len(keys) > 1), None):
             raise ValueError(f"{name!r} could mean any of {', '.join(twins)}")
         return {part: key for part, [key] in chosen.items()}
@@ -77,6 +78,8 @@ class _Arrays:
             parts = {part: np.asarray(self._file[key]) for part, key in self.parts(name).items()}
             self.rows[name] = {part: len(np.atleast_1d(values)) for part, values in parts.items()}
             first, *others = parts.values()
+            if len({values.dtype == np.uint8 for values in parts.values() if values.ndim > 2}) > 1:
+                raise ValueError("some of its images are bytes and some are not, so their scales may differ")
             return np.concatenate([first, *others]) if others else first
         except (ValueError, MemoryError) as error:
             pickled = "holds Python objects, which are never loaded; save it as numbers, or as text with astype(str)"

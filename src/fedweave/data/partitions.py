@@ -15,6 +15,7 @@ _USUAL_MIN_ROWS = 20
 class Partition(Part):
     """Gives every row to exactly one client."""
 
+    noun = "partition"
     clients: int | None = Field(default=None, ge=1, description="Default: 100, or one per 60 rows if that is fewer.")
 
     def fitted(self, rows: int) -> Self:
@@ -22,8 +23,10 @@ class Partition(Part):
         clients = self.clients or min(_MOST_CLIENTS, max(rows // _ROWS_PER_CLIENT, 2))
         fitted = self.model_copy(update={"clients": clients})._fill(rows // clients)
         if clients * (each := fitted._rows_needed()) > rows:
+            culprits = " or ".join(name for name in ("clients", "min_rows", "shards") if hasattr(self, name))
             raise ValueError(
-                f"{clients:,} clients of {each:,} or more rows need {clients * each:,} rows, but there are {rows:,}"
+                f"{clients:,} clients of {each:,} or more rows need {clients * each:,} rows, but there are {rows:,}; "
+                f"lower the partition's {culprits}"
             )
         return fitted
 

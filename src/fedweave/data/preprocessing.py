@@ -18,23 +18,27 @@ _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get f
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Puts images' channels first, and computes `(x - mean) / deviation` along the first axis of a row."""
+    """Puts images' channels first, and computes `(x - mean) / deviation` along one axis of a row."""
 
     stored_shape: tuple[int, ...]
     mean: list[float]
     deviation: list[float]
+    axis: int = 0
 
     @classmethod
     def identity(cls, x: np.ndarray) -> Self:
         return cls(x.shape[1:], [0.0], [1.0])
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray) -> Self:
-        """From the finite values in `rows`: per channel for images, and per column for tables."""
+    def fit(cls, x: np.ndarray, rows: np.ndarray, sequences: bool) -> Self:
+        """From the finite values in `rows`: per channel for images, and per column for tables and sequences."""
+        axis = 2 if sequences and x.ndim == 3 and x.dtype != np.uint8 else 0
         shared = x.ndim == 2 and x.dtype == np.uint8  # flattened pixels, of which some hardly ever vary
         origin, count, total, squares = np.zeros((4, 1))
         for span, block in _blocks(x, rows):
-            values = block.reshape(1, -1) if shared else np.moveaxis(block, 1, 0).reshape(block.shape[1], -1)
+            values = (
+                block.reshape(1, -1) if shared else np.moveaxis(block, 1 + axis, 0).reshape(block.shape[1 + axis], -1)
+            )
             finite = np.isfinite(values)
             if not span.start:  # sums around a value near the mean lose no digits
                 origin = values.sum(1, where=finite) / np.maximum(finite.sum(1), 1)
@@ -45,15 +49,19 @@ class Preprocessing:
             total, squares = total + values.sum(1), squares + np.einsum("ij,ij->i", values, values)
         offset = total / np.maximum(count, 1)
         mean, deviation = origin + offset, np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
-        return cls(x.shape[1:], mean.tolist(), np.where(deviation > _ROUNDING * abs(mean), deviation, 1.0).tolist())
+        deviation = np.where(deviation > _ROUNDING * abs(mean), deviation, 1.0)
+        return cls(x.shape[1:], mean.tolist(), deviation.tolist(), axis)
 
-    def __call__(self, x: np.ndarray, rows: np.ndarray | None = None) -> Tensor:
+    def __call__(self, x: np.ndarray | Tensor, rows: np.ndarray | None = None) -> Tensor:
         """All of `x`, or the given rows, as float32."""
+        x = np.asarray(x)
         if x.shape[1:] != tuple(self.stored_shape):
             raise ValueError(f"expected rows of shape {tuple(self.stored_shape)}, not {x.shape[1:]}")
         rows, shape = np.arange(len(x)) if rows is None else rows, _arranged(x).shape[1:]
         require_memory(x.nbytes + 4 * len(rows) * math.prod(shape))
-        mean, deviation = (np.reshape(each, (-1,) + (1,) * (len(shape) - 1)) for each in (self.mean, self.deviation))
+        mean, deviation = (
+            np.reshape(each, (-1,) + (1,) * (len(shape) - 1 - self.axis)) for each in (self.mean, self.deviation)
+        )
         inputs = torch.empty(len(rows), *shape, dtype=torch.float32)
         for span, block in _blocks(x, rows):
             block -= mean

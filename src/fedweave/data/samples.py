@@ -31,7 +31,7 @@ class Categories(NamedTuple):
             values = values.astype(np.int64)
         distinct, codes = np.unique(values, return_inverse=True)
         if names is not None and values.dtype.kind in "iu" and len(set(names)) == len(names):
-            if len(names) == len(distinct):  # also where the numbers count from 1
+            if distinct.tolist() == list(range(1, len(names) + 1)):
                 return cls(codes, list(map(str, names)))
             if distinct[0] == 0 and distinct[-1] < len(names):
                 return cls(values.astype(np.int64), list(map(str, names)))
@@ -57,6 +57,16 @@ def make_samples(x: np.ndarray, labels: Categories, owners: Categories | None = 
             raise ValueError(f"there are {len(x):,} rows of features but {len(column.codes):,} {what}")
     if not 2 <= len(labels.names) <= MOST_CLASSES:
         raise ValueError(f"the labels must have 2 to {MOST_CLASSES:,} classes, but have {len(labels.names):,}")
+    if len(labels.names) > max(len(x) / 2, 100):
+        raise ValueError(
+            f"{len(x):,} rows have {len(labels.names):,} different labels, so these are no classes; "
+            "for regression, pass a loss to fw.simulate"
+        )
+    lowest, second, highest = labels.names[0], labels.names[1], labels.names[-1]
+    if isinstance(lowest, int) and lowest < 0 <= int(second) and int(highest) > 1:
+        raise ValueError(
+            f"the label {lowest} seems to mark unlabelled rows; remove them, or give their class a number from 0 up"
+        )
     return Samples(x, labels, owners)
 
 

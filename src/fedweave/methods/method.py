@@ -1,6 +1,6 @@
 """A federated method as a list of parts."""
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedweave.core.parts import LocalProgram, Pipeline, Rule, Schedule, ServerOptimizer, Stage
 from fedweave.core.settings import Settings
@@ -20,7 +20,12 @@ class Method(Settings):
     server: ServerOptimizer | None = None
     """Default: a plain step at the rule's own rate."""
     privacy: None = None
-    """No privacy mechanism is available, so only `None` is accepted."""
+
+    @field_validator("privacy", mode="before")
+    @classmethod
+    def _no_privacy(cls, value: object) -> None:
+        if value is not None:
+            raise ValueError("fedweave has no privacy mechanism")
 
     def pipeline(self) -> Pipeline:
         server = self.server or ServerSgd(lr=self.rule.server_lr)

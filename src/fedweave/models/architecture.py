@@ -20,13 +20,17 @@ class Problem(NamedTuple):
 class Architecture(Part):
     """A built-in classifier, sized to the data when it is built."""
 
-    takes_tokens: ClassVar[bool] = False
+    noun = "model"
+    reads_sequences: ClassVar[bool] = False
 
     def build(self, problem: Problem, seed: int) -> nn.Module:
-        if problem.vocabulary and not self.takes_tokens:
+        if problem.vocabulary and not self.reads_sequences:
             raise ValueError(f"model {self.kind} cannot take token ids; use lstm")
         with borrowed_globals(derive(seed, "model")):
-            return self._build(problem)
+            try:
+                return self._build(problem)
+            except RuntimeError as error:  # torch's allocator raises nothing more specific
+                raise ValueError(f"model {self.kind} cannot be built at this size: {error}") from error
 
     @abstractmethod
     def _build(self, problem: Problem) -> nn.Module: ...

@@ -10,7 +10,7 @@ class Lstm(Architecture):
     """An LSTM that reads token ids, or rows of measurements, and classifies from its last step."""
 
     kind = "lstm"
-    takes_tokens = True
+    reads_sequences = True
     hidden: int = Field(default=256, ge=1, le=8192, description="Units per layer.")
     layers: int = Field(default=2, ge=1, le=32, description="Stacked layers.")
     embedding: int = Field(default=8, ge=1, le=8192, description="Values per token.")

@@ -1,6 +1,5 @@
 """An experiment: everything that decides a run's result."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -11,7 +10,7 @@ from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.models.architecture import Architecture
 from fedweave.models.catalogue import MODELS
-from fedweave.runs.tables import Table, differences, flattened, merged, with_kind
+from fedweave.runs.tables import Table, differences, flattened, merged
 from fedweave.runtimes.simulator import RunSettings
 
 _DEFAULT_MODEL = "mlp"
@@ -43,30 +42,36 @@ class Experiment(RunSettings):
     data: DataSettings = Field(default_factory=DataSettings)
     partition: Partition | None = None
     model: Architecture = Field(default_factory=MODELS[_DEFAULT_MODEL])
-    method: PresetMethod = Field(default=DEFAULT_PRESET, validate_default=True)
-
-    @field_validator("partition", mode="before")
-    @classmethod
-    def _default_partition(cls, value: Any) -> Any:
-        return with_kind(value, Dirichlet.kind)
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _default_model(cls, value: Any) -> Any:
-        return with_kind(value, _DEFAULT_MODEL)
+    method: PresetMethod = Field(default_factory=lambda: PresetMethod(**_filled({})))
 
     @field_validator("method", mode="before")
     @classmethod
     def _from_preset(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            value = {"preset": value}
-        return _filled(dict(value)) if isinstance(value, Mapping) else value
+        return _filled(value) if isinstance(value, dict) else value
+
+
+def with_kinds(table: Table) -> Table:
+    """The same settings, with the default kind written into each part's table that names none."""
+    table = _kinds_added(table, {"partition": Dirichlet.kind, "model": _DEFAULT_MODEL})
+    if isinstance(method := table.get("method"), dict):
+        parts = vars(_preset_of(method).pipeline())
+        table["method"] = _kinds_added(method, {key: part.kind for key, part in parts.items() if key != "stages"})
+    return table
+
+
+def _kinds_added(table: Table, kinds: dict[str, str]) -> Table:
+    unnamed = (key for key in kinds if isinstance(table.get(key), dict))
+    return table | {key: {"kind": kinds[key]} | table[key] for key in unnamed}
+
+
+def _preset_of(method: Table) -> Method:
+    return preset(str(method.get("preset", DEFAULT_PRESET)))
 
 
 def _filled(changes: Table) -> Table:
     """The preset's settings with `changes` applied. A preset that names no server optimizer leaves it to the rule."""
-    table = merged(preset(str(changes.get("preset", DEFAULT_PRESET))).table(), changes)
-    if isinstance(server := table.get("server"), dict) and "kind" not in server:
-        others = PresetMethod.model_validate(table | {"server": None})
-        table["server"] = merged(others.pipeline().server.table(), server)
-    return table
+    base = _preset_of(changes).table()
+    if "server" in changes and "server" not in base:
+        others = merged(base, changes) | {"server": None}
+        base["server"] = PresetMethod.model_validate(others).pipeline().server.table()
+    return merged(base, changes)

@@ -27,7 +27,7 @@ def explain(error: ValidationError) -> str:
 def _line(key: str, problems: list[ErrorDetails]) -> str:
     first = problems[0]
     if first["type"] == "unknown_setting":
-        return _unknown(f"{key}." if key else "", first["ctx"]["key"], first["ctx"]["choices"])
+        return _unknown(f"{key}." if key else "", first["ctx"]["key"], first["ctx"]["settings"])
     if first["type"] == "value_error":
         return f"{key}: {first['ctx']['error']}" if key else str(first["ctx"]["error"])
     wanted = " or ".join(_wanted(problem) for problem in problems)
@@ -42,7 +42,12 @@ def _wanted(problem: ErrorDetails) -> str:
     return problem["msg"].removeprefix("Input ").partition(", ")[0].replace("a valid ", "a ").replace("a int", "an int")
 
 
-def _unknown(table: str, key: str, choices: list[str]) -> str:
+def _unknown(table: str, key: str, settings: type[Settings]) -> str:
+    choices = list(settings.model_fields)
+    if issubclass(settings, Part) and (
+        takers := [name for name, kind in settings.kinds.items() if key in kind.model_fields]
+    ):
+        return f"unknown setting {table + key!r} for {settings.kind}; it needs {table}kind = {' or '.join(takers)}"
     own = [table + choice for choice in choices]
     elsewhere = [other for other in _keys(Experiment) if other.rpartition(".")[0] != table.rstrip(".")]
 

@@ -32,22 +32,25 @@ class RunFolder:
     """A folder that this run alone has claimed."""
 
     def __init__(self, folder: Path | None, experiment: Experiment, data: Federation) -> None:
-        self.path = folder or _new_folder(experiment.method.preset)
         self._experiment = experiment
-        require_unused(self.path)
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / "experiment.toml").open("xb") as file:  # of two runs that got this far, one fails here
-            tomli_w.dump(experiment.table(), file)
+        try:
+            self.path = folder or _new_folder(experiment.method.preset)
+            require_unused(self.path)
+            self.path.mkdir(parents=True, exist_ok=True)
+            with (self.path / "experiment.toml").open("xb") as file:  # of two runs that got this far, one fails here
+                tomli_w.dump(experiment.table(), file)
+        except OSError as error:
+            raise OSError(f"cannot make the run folder {folder or _DEFAULT_PARENT}: {error.strerror}") from error
         preprocessing = data.preprocessing and asdict(data.preprocessing)
         inputs = {"shape": data.shape, "classes": data.classes, "vocabulary": data.vocabulary}
         self._write_json("data.json", inputs | {"preprocessing": preprocessing})
 
     def save(self, result: Result, status: str) -> None:
         """The summary comes last, so the other files are whole if it is there."""
+        self._write_csv("history.csv", result.history)  # before the model, in case the disk fills
+        self._write_csv("clients.csv", result.clients)
         tensors = {name: tensor.contiguous().clone() for name, tensor in result.model.state_dict().items()}
         self._write("model.safetensors", safetensors.torch.save(tensors))
-        self._write_csv("history.csv", result.history)
-        self._write_csv("clients.csv", result.clients)
         summary = {"format_version": FORMAT_VERSION, "fedweave": version("fedweave"), "status": status}
         self._write_json("summary.json", summary | {"method": self._experiment.method.preset} | _figures(result))
 
@@ -60,8 +63,12 @@ class RunFolder:
 
     def _write(self, name: str, content: bytes) -> None:
         draft = self.path / f"{name}.part"
-        draft.write_bytes(content)
-        draft.replace(self.path / name)
+        try:
+            draft.write_bytes(content)
+            draft.replace(self.path / name)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise OSError(f"cannot write {self.path / name}: {error.strerror}") from error
 
 
 def _figures(result: Result) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from fedweave.data.sources import DIGITS
 from fedweave.methods.presets import DEFAULT_PRESET, preset
-from fedweave.runs.experiment import Experiment
+from fedweave.runs.experiment import Experiment, with_kinds
 from fedweave.runs.explaining import explain
 from fedweave.runs.tables import Table, differences, merged
 
@@ -27,38 +27,39 @@ def read_experiment(
     changes = [*(options or {}).items(), *map(_assignment, assignments)]
     given: Table = reduce(merged, (_tidied(_nested(key, value)) for key, value in changes), {})
     try:
-        return Experiment.model_validate(_over_file(_read_file(file) if file else {}, given))
+        return Experiment.model_validate(with_kinds(_over_file(_read_file(file) if file else {}, given)))
     except ValidationError as error:
         raise ValueError(explain(error)) from None
 
 
 def _read_file(file: Path) -> Table:
     try:
-        table = _tidied(_parse(file))
+        table = with_kinds(_tidied(_parse(file)))
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
     data = table.get("data")
     if isinstance(data, dict) and isinstance(path := data.get("path"), str) and path.lower() not in (DIGITS, ""):
-        data["path"] = str(file.parent / Path(path).expanduser())
+        data["path"] = str(file.parent.absolute() / Path(path).expanduser())
     return table
 
 
 def _parse(file: Path) -> Table:
     if not file.is_file():
         raise ValueError("there is no such experiment file")
+    hint = "" if file.suffix.lower() == ".toml" else ". To train on a data file, use --data"
     if file.stat().st_size > _LARGEST_FILE:
-        raise ValueError("an experiment file is TOML of at most 1 MiB; to train on a data file, use --data")
+        raise ValueError(f"an experiment file is TOML of at most 1 MiB{hint}")
     try:
         text = file.read_text("utf-8-sig")
         table = tomllib.loads(text)
     except UnicodeDecodeError:
-        raise ValueError("an experiment file is TOML, saved as UTF-8; to train on a data file, use --data") from None
+        raise ValueError(f"an experiment file is TOML, saved as UTF-8{hint}") from None
     except RecursionError:
         raise ValueError(f"settings are nested more than {_DEEPEST} deep") from None
     except tomllib.TOMLDecodeError as error:
         at = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(at[1]) - 1 if at else -1]
-        raise ValueError(f"this is not valid TOML. {error}: {line[:200]!r}") from None
+        raise ValueError(f"this is not valid TOML. {error}: {line[:200]!r}{hint}") from None
     if not table:
         raise ValueError("the file has no settings")
     return table
@@ -71,7 +72,9 @@ def _assignment(text: str) -> tuple[str, Any]:
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        return key, value.strip()  # text needs no quotes
+        text = value.strip()  # text needs no quotes, even in a list
+        listed = text.startswith("[") and text.endswith("]")
+        return key, [item.strip() for item in text[1:-1].split(",")] if listed else text
 
 
 def _nested(key: str, value: Any) -> Table:

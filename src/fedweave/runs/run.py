@@ -7,6 +7,7 @@ from fedweave.data.federation import federate
 from fedweave.models.architecture import Problem
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
+from fedweave.runs.stopping import Stopping
 from fedweave.runtimes.simulator import Result, Round, Simulation
 
 
@@ -19,7 +20,7 @@ class Run:
         if folder:
             require_unused(folder)
         source, seed = experiment.data, experiment.seed
-        self.data = data = federate(source.read(), source, experiment.partition, seed, experiment.model.takes_tokens)
+        self.data = data = federate(source.read(), source, experiment.partition, seed, experiment.model.reads_sequences)
         self.model = experiment.model.build(Problem(data.shape, len(data.classes), data.vocabulary), seed)
         self.simulation = Simulation(self.model, data.train, data.test, experiment.method, experiment)
         if not source.is_embedded:
@@ -29,13 +30,15 @@ class Run:
 
     def train(self, on_round: Callable[[Round], None] | None = None) -> None:
         """However it ends, the rounds that finished are saved."""
-        status = "failed"
-        try:
-            self.simulation.run(on_round)
-            status = "finished"
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        finally:
-            self.result = self.simulation.result()
-            self.folder.save(self.result, status)
+        status, stopping = "failed", Stopping()
+        with stopping.listening():
+            try:
+                self.simulation.run(on_round)
+                status = "finished"
+            except KeyboardInterrupt:
+                status = "interrupted"
+                raise
+            finally:
+                stopping.allowed = False
+                self.result = self.simulation.result()
+                self.folder.save(self.result, status)

@@ -2,20 +2,32 @@
 
 from typing import Any
 
+from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer
+from fedweave.core.settings import Part
+from fedweave.data.partitions import Partition
+from fedweave.models.architecture import Architecture
+
 Table = dict[str, Any]
+
+_FAMILIES: dict[str, type[Part]] = {
+    "partition": Partition,
+    "model": Architecture,
+    "schedule": Schedule,
+    "local": LocalProgram,
+    "rule": Rule,
+    "server": ServerOptimizer,
+}
 
 
 def merged(base: Table, changes: Table) -> Table:
-    """`changes` laid over `base`. A part of another kind starts afresh, since a rate for one may ruin the other."""
+    """`changes` laid over `base`."""
     result = dict(base)
     for key, new in changes.items():
         old = result.get(key)
-        if isinstance(old, str) and isinstance(new, dict):
-            old = {"kind": old}
-        if isinstance(old, dict) and isinstance(new, str):
-            new = {"kind": new}
-        if isinstance(old, dict) and isinstance(new, dict) and not _other_kind(new, old):
-            new = merged(old, new)
+        if key in _FAMILIES:
+            old, new = ({"kind": each} if isinstance(each, str) else each for each in (old, new))
+        if isinstance(old, dict) and isinstance(new, dict):
+            new = merged(_carried(key, old, new), new)
         result[key] = new
     return result
 
@@ -25,8 +37,8 @@ def differences(table: Table, base: Table) -> Table:
     found = {}
     for key, new in table.items():
         old = base.get(key)
-        if isinstance(old, dict) and isinstance(new, dict) and not _other_kind(new, old):
-            if inner := differences(new, old):
+        if isinstance(old, dict) and isinstance(new, dict):
+            if inner := differences(new, _carried(key, old, new)):
                 found[key] = inner
         elif new != old:
             found[key] = new
@@ -41,9 +53,13 @@ def flattened(table: Table, prefix: str = "") -> Table:
     return flat
 
 
-def with_kind(value: Any, default: str) -> Any:
-    return {"kind": default} | value if isinstance(value, dict) else value
-
-
-def _other_kind(new: Table, old: Table) -> bool:
-    return "kind" in new and "kind" in old and str(new["kind"]).lower() != str(old["kind"]).lower()
+def _carried(key: str, old: Table, new: Table) -> Table:
+    """Another kind of part keeps the settings that both have, except the rate: one that suits SGD ruins Adam."""
+    if not (key in _FAMILIES and "kind" in old and "kind" in new):
+        return old
+    before, after = (_FAMILIES[key].of_kind(table["kind"]) for table in (old, new))
+    if before is after:
+        return old
+    shared = [(name, field.annotation) for name, field in after.model_fields.items() if name != "lr"]
+    lost = {name for name, field in before.model_fields.items() if (name, field.annotation) not in shared}
+    return {name: value for name, value in old.items() if name not in lost}
