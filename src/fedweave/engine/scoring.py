@@ -52,7 +52,7 @@ def _answers(output: Any, target: Tensor, job: Job) -> tuple[int, int] | None:
     if target.is_floating_point() or (axis := _class_axis(output, target, job.loss)) is None:
         return None
     best, guess = output.max(axis)
-    asked = torch.ones_like(target, dtype=torch.bool) if job.classifies else _asked(output, target, job.loss, axis)
+    asked = (target >= 0) & (job.classifies or _asked(output, target, job.loss, axis))
     return int(((guess == target) & asked & ~best.isnan()).sum()), int(asked.sum())
 
 
@@ -73,4 +73,4 @@ def _asked(output: Tensor, target: Tensor, loss: Loss, axis: int) -> Tensor:
     """The positions that the loss depends on, which leaves out padding however the loss marks it."""
     undecided = torch.full_like(output, 1 / output.shape[axis], requires_grad=True)
     [gradient] = torch.autograd.grad(loss(undecided.clone(), target.clone()), undecided)
-    return (gradient != 0).any(axis) & (target >= 0)
+    return (gradient != 0).any(axis)
