@@ -1,8 +1,15 @@
+import tomllib
+
+import hypothesis
 import pytest
 import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
+from fedweave.runs.experiment import Experiment
+from fedweave.runs.explaining import _keys
 from fedweave.runs.reading import read_experiment
 
 CLEAN = """
@@ -84,6 +91,27 @@ def test_another_kind_keeps_the_shared_settings_but_not_the_rate(from_text, writ
     assert (experiment.partition, experiment.model.hidden) == (fw.Iid(clients=10), 256)
     assert experiment.method.local == fw.LocalTorch(epochs=2)
     assert from_text(text, "method.local=sgd").method.local.lr == 0.3
+
+
+@pytest.mark.parametrize("text", ['method.rule = "mean"', 'method.rule.kind = "mean"'])
+def test_the_method_option_wins_over_a_files_other_rule(from_text, text):
+    assert from_text(text, **{"method.preset": "craft"}).method.rule == fw.Craft()
+
+
+KEYS = sorted({*_keys(Experiment), "partition.kind", "model.kind", "method.rule.kind", "method.local.kind", "rounds.x"})
+VALUES = ["1", "-1", "0.5", "nan", "true", "x", "torch", "iid", "[]", "[1]", "[{}]", "{}", "{kind=1}", "2020-01-01", ""]
+
+
+@hypothesis.settings(max_examples=600)
+@given(st.lists(st.builds("{}={}".format, st.sampled_from(KEYS), st.sampled_from(VALUES)), min_size=1, max_size=2))
+def test_any_assignments_are_taken_or_refused_with_a_message(assignments):
+    try:
+        experiment = settings(*assignments)
+    except ValueError as refusal:
+        assert "pydantic" not in str(refusal)
+    else:
+        written = tomllib.loads(tomli_w.dumps(experiment.table()))
+        assert Experiment.model_validate(written).table() == experiment.table()
 
 
 def test_a_files_data_path_is_relative_to_the_file(from_text, tmp_path):

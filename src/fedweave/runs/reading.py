@@ -109,7 +109,8 @@ def _over_file(table: Table, given: Table) -> Table:
     old, new = table.get("method"), given.get("method")
     if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
         before = str(old.get("preset", DEFAULT_PRESET)).lower()
-        if before != str(new["preset"]).lower():  # only what the file changes about the clients carries over
-            changed = differences(old, preset(before).table())
+        changed = differences(old, preset(before).table())
+        other_rule = isinstance(rule := changed.get("rule", {}), str) or (isinstance(rule, dict) and "kind" in rule)
+        if other_rule or before != str(new["preset"]).lower():  # only its changes to the clients' side carry over
             table["method"] = {key: value for key, value in changed.items() if key not in ("stages", "rule", "server")}
     return merged(table, given)
