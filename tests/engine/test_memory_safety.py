@@ -41,7 +41,7 @@ def guard_everything(patch, at_the_end):
 
     def own_block(self, size):
         region = constant(floats(size))
-        scratch[region.start] = torch.from_numpy(region.owner)
+        scratch[region.start] = region.owner
         return region
 
     def rows(self, region, count, index, arena_rows=tape.Arena.rows):

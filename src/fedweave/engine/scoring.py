@@ -51,15 +51,20 @@ def _answers(output: Any, target: Tensor, job: Job) -> tuple[int, int] | None:
             return int((((output > threshold) == (target > 0.5)) & ~output.isnan()).sum()), target.numel()
     if target.is_floating_point() or (axis := _class_axis(output, target, job.loss)) is None:
         return None
-    best, guess = output.max(axis)
-    asked = (target >= 0) & (job.classifies or _asked(output, target, job.loss, axis))
-    return int(((guess == target) & asked & ~best.isnan()).sum()), int(asked.sum())
+    # Small NumPy operations cost less than torch's, and do not hand the GIL to another core each time.
+    values, labels = (output.float() if output.dtype == torch.bfloat16 else output).detach().numpy(), target.numpy()
+    asked = (labels >= 0) & (labels < values.shape[axis]) & (labels != getattr(job.loss, "ignore_index", -1))
+    if labels.ndim > 1:
+        asked &= _unpadded(output, target, job.loss, axis).numpy()
+    right = asked & (values.argmax(axis) == labels) & ~np.isnan(values.max(axis))
+    return int(np.count_nonzero(right)), int(np.count_nonzero(asked))
 
 
 def _class_axis(output: Tensor, target: Tensor, loss: Loss) -> int | None:
     """Axis 1, as torch's losses have it, or the last. Where both fit, the one that the loss rewards."""
     axes = sorted({1, output.ndim - 1}) if output.ndim == target.ndim + 1 else []
-    fitting = [axis for axis in axes if output.shape[axis] > 1 and output.select(axis, 0).shape == target.shape]
+    shape = tuple(output.shape)
+    fitting = [axis for axis in axes if shape[axis] > 1 and shape[:axis] + shape[axis + 1 :] == target.shape]
 
     def loss_if_perfect(axis: int) -> float:
         labels = target.long().clamp(0, output.shape[axis] - 1).unsqueeze(axis)
@@ -69,7 +74,7 @@ def _class_axis(output: Tensor, target: Tensor, loss: Loss) -> int | None:
 
 
 @torch.enable_grad()
-def _asked(output: Tensor, target: Tensor, loss: Loss, axis: int) -> Tensor:
+def _unpadded(output: Tensor, target: Tensor, loss: Loss, axis: int) -> Tensor:
     """The positions that the loss depends on, which leaves out padding however the loss marks it."""
     undecided = torch.full_like(output, 1 / output.shape[axis], requires_grad=True)
     [gradient] = torch.autograd.grad(loss(undecided.clone(), target.clone()), undecided)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fedweave.core.flat import FlatView, copy_model
 from fedweave.core.randomness import borrowed_globals
 from fedweave.engine.clients import TensorRows
+from fedweave.engine.compiled.assembly import Region
 from fedweave.engine.compiled.builder import Unsupported, require
 from fedweave.engine.compiled.layers.elementwise import DROPOUTS
 from fedweave.engine.compiled.plan import Plan
@@ -67,15 +68,19 @@ def errors_against_autograd(
     view.write(perturbed, model)
     x, order, found = torch.randn(rows, *shape, dtype=torch.float32), np.arange(rows), torch.zeros_like(weights)
     memory = arena.address, weights.data_ptr(), found.data_ptr(), x.data_ptr()
+
+    def found_in(region: Region, index: np.ndarray | tuple[int, ...]) -> Tensor:
+        return torch.from_numpy(arena.rows(region, rows, index))
+
     tape.eager = True
     tape.add(plan.prepare, *memory)
     tape.add(plan.forward, *memory, order=order.ctypes.data, rows=rows)
-    with torch.enable_grad(), _SameDropout(arena.rows(mask.buffer.values, rows, mask.index) for mask in plan.masks):
+    with torch.enable_grad(), _SameDropout(found_in(mask.buffer.values, mask.index) for mask in plan.masks):
         output = model(x.clone())
-    output_error = _error(arena.rows(plan.output.values, rows, plan.output_shape), output.detach(), 0.0)
+    output_error = _error(found_in(plan.output.values, plan.output_shape), output.detach(), 0.0)
     if not plan.output.learns:
         return output_error, 0.0
-    step = arena.rows(plan.output_step, rows, plan.output_shape).normal_()
+    step = found_in(plan.output_step, plan.output_shape).normal_()
     with torch.enable_grad():
         objective = (output * step).sum()  # passing `step` as the output's gradient would import SymPy
     expected = torch.autograd.grad(objective, view.parameters(model), materialize_grads=True)

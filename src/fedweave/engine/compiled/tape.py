@@ -1,8 +1,9 @@
 """One core's queue of kernel programs."""
 
+import math
+
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedweave.engine.compiled.assembly import Program, Region
 from fedweave.engine.compiled.plan import Plan
@@ -59,11 +60,11 @@ class Arena:
     """One core's memory for a plan's activations."""
 
     def __init__(self, plan: Plan) -> None:
-        self._memory = torch.zeros(plan.arena_size, dtype=torch.float32)
-        self.address = self._memory.data_ptr()
+        self._memory = torch.zeros(plan.arena_size, dtype=torch.float32).numpy()  # torch aligns it to a cache line
+        self.address = self._memory.ctypes.data
 
-    def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> Tensor:
+    def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> np.ndarray:
         """The first `count` rows of a buffer: a view of the given shape, or a copy through a value's index."""
         shape = index if isinstance(index, tuple) else (index.size,)
-        rows = self._memory[region.start // 4 :][: count * int(np.prod(shape))].view(count, *shape)
-        return rows if isinstance(index, tuple) else rows[:, torch.from_numpy(index.copy())]
+        rows = self._memory[region.start // 4 :][: count * math.prod(shape)].reshape(count, *shape)
+        return rows if isinstance(index, tuple) else rows[:, index]

@@ -115,26 +115,25 @@ class CompiledWorker(Worker):
         plan, tape, arena = self._plan, self._tape, self._arena
         passes = [(first, rows, self._next_seed()) for first, rows in _passes(batch.size, plan.capacity)]
 
-        def forward(first: int, rows: int, seed: int) -> Tensor:
+        def forward(first: int, rows: int, seed: int) -> np.ndarray:
             return self._forward(plan, arena, source, self._x, order + 8 * first, rows, seed)
 
-        output = torch.cat([forward(*each).clone() for each in passes]).requires_grad_()
-        assert isinstance(self.rows, TensorRows)
-        labels = self.rows.y[torch.from_numpy(self.orders[batch.epoch][batch.first : batch.first + batch.size])]
+        output = torch.from_numpy(np.concatenate([forward(*each) for each in passes])).requires_grad_()
+        labels = _targets(self.rows, self.orders[batch.epoch][batch.first : batch.first + batch.size])
         with torch.enable_grad():
             loss = self.job.loss(output.clone(), labels)  # a copy, which the loss may change in place
-        [gradient] = torch.autograd.grad(loss, output)
+        gradient = torch.autograd.grad(loss, output)[0].numpy()
         self.note_loss(loss, batch)
         for first, rows, seed in reversed(passes):
             if first + rows < batch.size:  # only the last pass's activations are still there
                 forward(first, rows, seed)
-            torch.mul(gradient[first : first + rows], -lr, out=arena.rows(plan.output_step, rows, plan.output_shape))
+            np.multiply(gradient[first : first + rows], -lr, out=arena.rows(plan.output_step, rows, plan.output_shape))
             tape.add(plan.backward, arena.address, source, target, rows=rows)
 
-    def _forward(self, plan: Plan, arena: Arena, weights: int, x: int, order: int, rows: int, seed: int) -> Tensor:
+    def _forward(self, plan: Plan, arena: Arena, weights: int, x: int, order: int, rows: int, seed: int) -> np.ndarray:
         self._tape.add(plan.forward, arena.address, weights, inputs=x, order=order, rows=rows, seed=seed)
         self._tape.flush()
-        return arena.rows(plan.output.values, rows, plan.output_shape)
+        return arena.rows(plan.output.values, rows, plan.output_shape).copy()
 
     def _next_seed(self) -> int:
         self._seed = (self._seed + _SEED_STRIDE) & _SEED_MASK
@@ -220,19 +219,23 @@ class CompiledWorker(Worker):
     def _predict(self, weights: int, client: int, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
         plan, test, arena = self._test_plan, self.job.test, self._test_arena
         assert plan and test
-        data = test.rows[client]
-        assert isinstance(data, TensorRows)
-        x, order = data.x.data_ptr(), chosen.ctypes.data
+        data, order = test.rows[client], chosen.ctypes.data
+        x, _ = _addresses(data)
         outputs = [
-            self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed()).clone()
+            self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed())
             for first, rows in _passes(len(chosen), plan.capacity)
         ]
-        return torch.cat(outputs), data.y[torch.from_numpy(chosen)]
+        return torch.from_numpy(np.concatenate(outputs)), _targets(data, chosen)
 
 
 def _addresses(rows: Rows) -> tuple[int, int]:
     assert isinstance(rows, TensorRows)
     return rows.x.data_ptr(), rows.y.data_ptr()
+
+
+def _targets(rows: Rows, chosen: np.ndarray) -> Tensor:
+    assert isinstance(rows, TensorRows)
+    return torch.from_numpy(rows.y.numpy()[chosen])
 
 
 @cache
