@@ -71,6 +71,7 @@ def test_a_bad_label_that_a_dataset_computes_is_named_when_it_comes_up():
         ({"loss": lambda output, y: output}, "one number"),
         ({"method": fw.Craft()}, "must be a Method"),
         ({"rounds": 0}, "rounds"),
+        ({"seed": 2**63}, "seed"),
     ],
 )
 def test_refusals(arguments, message):

@@ -38,7 +38,7 @@ class RunSettings(Settings):
 
     rounds: int = Field(default=100, ge=1, description="Server steps.")
     seed: int = Field(
-        default=0, ge=0, description="Fixes cohorts, shuffles, dropout and, in a file, split and weights."
+        default=0, ge=0, lt=2**63, description="Fixes cohorts, shuffles, dropout and, in a file, split and weights."
     )
     eval_every: int = Field(default=1, ge=1, description="Evaluate every this many rounds, and after the last.")
     eval_clients: int | None = Field(
