@@ -98,6 +98,12 @@ def test_the_method_option_wins_over_a_files_other_rule(from_text, text):
     assert from_text(text, **{"method.preset": "craft"}).method.rule == fw.Craft()
 
 
+@pytest.mark.parametrize("text", ['method.rule = "craft"', 'method.rule.kind = "craft"'])
+def test_the_method_option_leaves_a_file_with_the_same_rule_alone(from_text, text):
+    experiment = from_text(text + "\nmethod.server.lr = 0.3", **{"method.preset": "craft"})
+    assert experiment.method.server == fw.ServerSgd(lr=0.3)
+
+
 KEYS = sorted({*_keys(Experiment), "partition.kind", "model.kind", "method.rule.kind", "method.local.kind", "rounds.x"})
 VALUES = ["1", "-1", "0.5", "nan", "true", "x", "torch", "iid", "[]", "[1]", "[{}]", "{}", "{kind=1}", "2020-01-01", ""]
 

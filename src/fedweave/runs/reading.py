@@ -17,7 +17,11 @@ from fedweave.runs.tables import Table, differences, merged
 
 _LARGEST_FILE = 1 << 20
 _DEEPEST = 16
-_SHORTHANDS = {"data": "path", "partition": "kind", "model": "kind", "method": "preset"}
+_SHORTHANDS = {
+    0: {"data": "path", "partition": "kind", "model": "kind", "method": "preset"},
+    1: {"schedule": "kind", "local": "kind", "rule": "kind", "server": "kind"},
+}
+"""By depth, the tables that a bare word can stand for, and the key that it sets."""
 
 
 def read_experiment(
@@ -94,8 +98,8 @@ def _tidied(value: Any, depth: int = 0) -> Any:
         key = written.strip().lower().replace("-", "_")
         if key in table:
             raise ValueError(f"{key} is set twice, once as {written}")
-        shorthand = not depth and key in _SHORTHANDS and isinstance(item, str)
-        table[key] = {_SHORTHANDS[key]: item} if shorthand else _tidied(item, depth + 1)
+        inner_key = _SHORTHANDS.get(depth, {}).get(key)
+        table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)
     return table
 
 
@@ -110,7 +114,7 @@ def _over_file(table: Table, given: Table) -> Table:
     if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
         before = str(old.get("preset", DEFAULT_PRESET)).lower()
         changed = differences(old, preset(before).table())
-        other_rule = isinstance(rule := changed.get("rule", {}), str) or (isinstance(rule, dict) and "kind" in rule)
+        other_rule = isinstance(rule := changed.get("rule"), dict) and "kind" in rule
         if other_rule or before != str(new["preset"]).lower():  # only its changes to the clients' side carry over
             table["method"] = {key: value for key, value in changed.items() if key not in ("stages", "rule", "server")}
     return merged(table, given)

@@ -24,8 +24,6 @@ def merged(base: Table, changes: Table) -> Table:
     result = dict(base)
     for key, new in changes.items():
         old = result.get(key)
-        if key in _FAMILIES:
-            old, new = ({"kind": each} if isinstance(each, str) else each for each in (old, new))
         if isinstance(old, dict) and isinstance(new, dict):
             new = merged(_carried(key, old, new), new)
         result[key] = new
