@@ -1,21 +1,14 @@
 """Rows' inner products in float64. For cohorts of up to a few hundred, this is about twice as fast as BLAS."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 from numba import njit
 
+from fedweave.core.jit import compile_cached
+
 _BLOCK = 520  # columns; a block stays in a core's own cache, and its rows do not share cache sets
 _TILE = 3  # nine sums and six factors fit even AVX2's registers
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    options = {"nogil": True, "fastmath": {"reassoc", "contract"}}
-    try:
-        return njit(cache=True, **options)(function)
-    except RuntimeError:  # nowhere to write the cache
-        return njit(**options)(function)
 
 
 def gram_of(matrix: np.ndarray, extra: np.ndarray, columns: slice) -> np.ndarray:
@@ -28,7 +21,7 @@ def gram_of(matrix: np.ndarray, extra: np.ndarray, columns: slice) -> np.ndarray
     return lower[:rows, :rows]
 
 
-@_compiled
+@partial(compile_cached, compiler=njit, nogil=True, fastmath={"reassoc", "contract"})
 def _add_products(
     gram: np.ndarray, block: np.ndarray, matrix: np.ndarray, extra: np.ndarray, start: int, stop: int
 ) -> None:

@@ -103,11 +103,12 @@ def federate(
     is_test = ranks < tested[owners.codes]
     order = np.lexsort((ranks, owners.codes, is_test))
 
-    preprocessing, vocabulary = None, _vocabulary(x) if sequences and _holds_tokens(x) else None
-    if vocabulary is None:
+    if sequences and _holds_tokens(x):
+        preprocessing, vocabulary, inputs = None, _vocabulary(x), torch.from_numpy(x[order].astype(np.int64))
+    else:
         trained = np.flatnonzero(~is_test)
         preprocessing = Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
-    inputs = preprocessing(x, order) if preprocessing else torch.from_numpy(x[order].astype(np.int64))
+        vocabulary, inputs = None, preprocessing(x, order)
 
     counts = np.maximum(np.concatenate([sizes - tested, tested]), 0).tolist()
     pairs = list(zip(inputs.split(counts), torch.from_numpy(labels.codes[order]).split(counts), strict=True))

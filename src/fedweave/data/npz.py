@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from fedweave.core.errors import unknown
-from fedweave.data.samples import Categories, Samples, make_samples, require_memory
+from fedweave.data.samples import Categories, Samples, decoded, make_samples, require_memory
 
 _FEATURES = ("x", "images", "image", "features", "data", "inputs", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
@@ -70,12 +70,13 @@ class _Arrays:
         return " + ".join(f"{key} ({self.rows[name][part]:,} rows)" for part, key in self.parts(name).items())
 
     def read(self, name: str) -> np.ndarray:
-        keys = list(self.parts(name).values())
+        stored = self.parts(name)
+        keys = list(stored.values())
         assert self._file.zip
         members = (member for member in self._file.zip.infolist() if member.filename.removesuffix(".npy") in keys)
         require_memory(sum(member.file_size for member in members))
         try:
-            parts = {part: np.asarray(self._file[key]) for part, key in self.parts(name).items()}
+            parts = {part: np.asarray(self._file[key]) for part, key in stored.items()}
             self.rows[name] = {part: len(np.atleast_1d(values)) for part, values in parts.items()}
             first, *others = parts.values()
             if len({values.dtype == np.uint8 for values in parts.values() if values.ndim > 2}) > 1:
@@ -91,6 +92,5 @@ class _Arrays:
         values = self.read(name)
         for key in (f"{name.lower()}s", *name_lists):
             if key in self._by_name and (names := self.read(key)).ndim == 1 and names.dtype.kind in "SU":
-                text = np.strings.decode(names, "utf-8") if names.dtype.kind == "S" else names
-                return Categories.of(values, f"the {role} {name!r}", text.tolist())
+                return Categories.of(values, f"the {role} {name!r}", decoded(names).tolist())
         return Categories.of(values, f"the {role} {name!r}")

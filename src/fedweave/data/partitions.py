@@ -32,9 +32,9 @@ class Partition(Part):
 
     def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Each row's client."""
-        fitted, shuffle = self.fitted(len(labels)), random.permutation(len(labels))
+        fitted = self.fitted(len(labels))
         assert fitted.clients
-        by_label = shuffle[np.argsort(labels[shuffle], kind="stable")]
+        by_label = _grouped(labels, random)
         owners = np.empty(len(labels), np.int64)
         owners[by_label] = fitted._deal(np.unique(labels, return_counts=True)[1], fitted.clients, random)
         return owners
@@ -100,9 +100,14 @@ class Dirichlet(Partition):
         return owners
 
 
+def _grouped(keys: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The rows in order of their keys, and shuffled within each key."""
+    shuffle = random.permutation(len(keys))
+    return shuffle[np.argsort(keys[shuffle], kind="stable")]
+
+
 def random_ranks(owners: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Each row's place in a shuffle of its own client's rows."""
-    shuffle, sizes = random.permutation(len(owners)), np.bincount(owners)
-    order, ranks = shuffle[np.argsort(owners[shuffle], kind="stable")], np.empty(len(owners), np.int64)
-    ranks[order] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    sizes, ranks = np.bincount(owners), np.empty(len(owners), np.int64)
+    ranks[_grouped(owners, random)] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     return ranks

@@ -20,7 +20,7 @@ class Categories(NamedTuple):
         """From whole numbers, text or one-hot rows. Numbers that fit `names` are positions in it."""
         values = _one_per_row(values, what)
         if values.dtype.kind in "SU":
-            values = np.strings.strip(np.strings.decode(values, "utf-8") if values.dtype.kind == "S" else values)
+            values = np.strings.strip(decoded(values))
             _refuse_rows(values == "", f"{what} is empty")
         elif values.dtype.kind == "f":
             _refuse_rows(~np.isfinite(values), f"{what} is missing")
@@ -68,6 +68,10 @@ def make_samples(x: np.ndarray, labels: Categories, owners: Categories | None = 
             f"the label {lowest} seems to mark unlabelled rows; remove them, or give their class a number from 0 up"
         )
     return Samples(x, labels, owners)
+
+
+def decoded(text: np.ndarray) -> np.ndarray:
+    return np.strings.decode(text, "utf-8") if text.dtype.kind == "S" else text
 
 
 def require_memory(size: int) -> None:

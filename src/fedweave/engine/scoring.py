@@ -32,7 +32,7 @@ def score_client(job: Job, client: int, predict: Callable[[np.ndarray], tuple[An
     try:
         for first in range(0, size, _BATCH):
             output, target = predict(np.arange(first, min(first + _BATCH, size), dtype=np.int64))
-            answers = _answers(output, target, job)
+            answers = _answers(output, target, job.loss)
             if answers is None or answers[1]:  # the mean over no answers is NaN
                 scores += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
                 counted += len(target)
@@ -42,20 +42,20 @@ def score_client(job: Job, client: int, predict: Callable[[np.ndarray], tuple[An
     return scores
 
 
-def _answers(output: Any, target: Tensor, job: Job) -> tuple[int, int] | None:
+def _answers(output: Any, target: Tensor, loss: Loss) -> tuple[int, int] | None:
     """The right answers and those asked for, or `None` where the output does not choose among classes."""
     if not isinstance(output, Tensor):
         return None
     for known, threshold in _THRESHOLDS.items():
-        if job.loss is known or type(job.loss) is known:
+        if loss is known or type(loss) is known:
             return int((((output > threshold) == (target > 0.5)) & ~output.isnan()).sum()), target.numel()
-    if target.is_floating_point() or (axis := _class_axis(output, target, job.loss)) is None:
+    if target.is_floating_point() or (axis := _class_axis(output, target, loss)) is None:
         return None
     # Small NumPy operations cost less than torch's, and do not hand the GIL to another core each time.
     values, labels = (output.float() if output.dtype == torch.bfloat16 else output).detach().numpy(), target.numpy()
-    asked = (labels >= 0) & (labels < values.shape[axis]) & (labels != getattr(job.loss, "ignore_index", -1))
+    asked = (labels >= 0) & (labels < values.shape[axis]) & (labels != getattr(loss, "ignore_index", -1))
     if labels.ndim > 1:
-        asked &= _unpadded(output, target, job.loss, axis).numpy()
+        asked &= _unpadded(output, target, loss, axis).numpy()
     right = asked & (values.argmax(axis) == labels) & ~np.isnan(values.max(axis))
     return int(np.count_nonzero(right)), int(np.count_nonzero(asked))
 

@@ -42,7 +42,7 @@ def _findable(package: str) -> bool:
 def _importable(module: ModuleType) -> bool:
     """Whether a child would get this same code by importing it. It may have been loaded by path, or edited since."""
     package, file = module.__name__.partition(".")[0], getattr(module, "__file__", None)
-    if not file or not Path(file).exists() or package == "fedweave" or "site-packages" in Path(file).parts:
+    if package == "fedweave" or not file or "site-packages" in Path(file).parts or not Path(file).exists():
         return True
     return _findable(package) and Path(file).stat().st_mtime < psutil.Process().create_time()
 

@@ -22,6 +22,7 @@ from numba import cfunc, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fedweave.core.jit import compile_cached
 from fedweave.engine.kernels import ir
 from fedweave.engine.kernels.ir import Builder, Value
 from fedweave.engine.kernels.lanes import shift
@@ -77,12 +78,8 @@ class Kernel:
     def compiled(self) -> Any:
         notes = (self._function.__annotations__[name] for name in self.parameters)
         signature = types.void(*(types.int64 if note is int else note.__metadata__[0] for note in notes))
-        options = {"error_model": "numpy", "_nrt": False}
         with _COMPILING:
-            try:
-                return cfunc(signature, cache=True, **options)(self._function)
-            except (RuntimeError, OSError):  # nowhere to write the cache
-                return cfunc(signature, **options)(self._function)
+            return compile_cached(self._function, cfunc, signature, error_model="numpy", _nrt=False)
 
 
 @intrinsic
