@@ -10,7 +10,7 @@ from fedweave.core.settings import Part, Settings
 from fedweave.data.partitions import Partition
 from fedweave.data.sources import DataSettings
 from fedweave.models.architecture import Architecture
-from fedweave.runtimes.simulator import RunSettings
+from fedweave.runtimes.settings import RunSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 
@@ -19,11 +19,13 @@ _INTRODUCTION = """# Settings
 Every key of an [experiment file](command-line.md#experiment-files). A part's settings are also the arguments of
 its Python class. `scripts/settings_page.py` writes this page."""
 
+_TABLES = {"[clock]": fw.Clock, "[clock.late]": fw.Late, "[data]": DataSettings, "[drift]": fw.Drift}
 _FAMILIES = {
     "[partition]": Partition,
     "[model]": Architecture,
     "[method.schedule]": fw.Schedule,
     "[method.local]": fw.LocalProgram,
+    "[method.upload]": fw.Upload,
     "[[method.stages]]": fw.Stage,
     "[method.rule]": fw.Rule,
     "[method.server]": fw.ServerOptimizer,
@@ -32,16 +34,22 @@ _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def page() -> str:
-    sections = [_INTRODUCTION, "## Top level", *_table(RunSettings), "## `[data]`", *_table(DataSettings)]
+    sections = [_INTRODUCTION, "## Top level", *_table(RunSettings)]
+    for table, settings in _TABLES.items():
+        sections += [f"## `{table}`{_public_name(settings)}", *_table(settings)]
     for table, family in _FAMILIES.items():
         sections += [f"## `{table}`", *_kinds(family)]
     return "\n\n".join(sections) + "\n"
 
 
+def _public_name(settings: type[Settings]) -> str:
+    return f" (`fw.{settings.__name__}`)" if settings.__name__ in fw.__all__ else ""
+
+
 def _kinds(family: type[Part]) -> Iterator[str]:
-    for name, kind in sorted(family.kinds.items()):
+    for _, kind in sorted(family.kinds.items()):
         if kind.__module__.startswith("fedweave."):
-            yield f'### `kind = "{name}"`' + (f" (`fw.{kind.__name__}`)" if kind.__name__ in fw.__all__ else "")
+            yield f'### `kind = "{kind.kind}"`{_public_name(kind)}'
             yield kind.__doc__.partition("\n")[0]
             yield from _table(kind)
 
@@ -50,6 +58,7 @@ def _table(settings: type[Settings]) -> Iterator[str]:
     rows = []
     for name, field in settings.model_fields.items():
         default = field.get_default(call_default_factory=True)
+        default = None if field.is_required() or isinstance(default, Settings) else default
         written = " ".join(tomli_w.dumps({"a": [default]}).split())[6:-3] if default is not None else ""
         written = written.replace("[ ", "[").replace(", ]", "]")
         bounds = [

@@ -9,7 +9,7 @@ def main(name: str, rounds: int, cores: int, mode: str) -> None:
     work, (preset, *extras) = workloads.load(name), mode.split("+")
 
     class SameCohorts(fw.Sync):
-        def select(self, roster, random, state):
+        def select(self, roster, state):
             return work.cohort_of(roster.version), state
 
     local = fw.LocalSgd(lr=work.lr, batch_size=work.batch_size)

@@ -17,20 +17,25 @@ class RowMean(fw.Rule):
 
 def server(sizes=(10, 30, 0), seed=0, **parts):
     model = Snapshot(torch.zeros(2), {"mean": torch.zeros(1)})
-    return Server(fw.Method(**{"rule": RowMean()} | parts).pipeline(), model, [slice(0, 2)], np.array(sizes), seed)
+    return Server(fw.Method(**{"rule": RowMean()} | parts).pipeline(), model, [slice(0, 2)], np.array(sizes) > 0, seed)
 
 
 def reply(task, update, **fields):
     return Delivery([Report(task.number, **fields)], torch.tensor([update]))
 
 
+def deliver(hub, task, update, **fields):
+    hub.arrive(task.number)
+    hub.receive(reply(task, update, **fields))
+
+
 def test_a_round_by_hand_with_replies_in_any_order():
     hub = server()
     first, second = hub.dispatch()
-    hub.receive(reply(second, [4.0, 0.0], buffers={"mean": torch.tensor([8.0])}))
+    deliver(hub, second, [4.0, 0.0], rows=30, buffers={"mean": torch.tensor([8.0])})
     assert not hub.ready
     assert hub.dispatch() == []
-    hub.receive(reply(first, [0.0, 4.0]))
+    deliver(hub, first, [0.0, 4.0], rows=10)
     assert hub.ready
     assert hub.step().round == 1
     assert hub.state.model.weights.tolist() == [-3.0, -1.0]
@@ -41,11 +46,19 @@ def test_a_round_by_hand_with_replies_in_any_order():
 def test_a_repeated_or_misshapen_reply_changes_nothing():
     hub = server()
     first, second = hub.dispatch()
-    hub.receive(reply(first, [1.0, 1.0]))
+    deliver(hub, first, [1.0, 1.0])
+    with pytest.raises(ValueError, match="already ended"):
+        hub.arrive(first.number)
+    with pytest.raises(ValueError, match="never dispatched"):
+        hub.lose(7)
+    with pytest.raises(ValueError, match="has not arrived"):
+        hub.receive(reply(second, [1.0, 1.0]))
     with pytest.raises(ValueError, match="already delivered"):
         hub.receive(reply(first, [1.0, 1.0]))
     with pytest.raises(ValueError, match="shape"):
-        hub.receive(reply(second, [1.0, 1.0, 1.0]))
+        deliver(hub, second, [1.0, 1.0, 1.0])
+    with pytest.raises(ValueError, match="must all have been received"):
+        hub.step()
     hub.receive(reply(second, [1.0, 1.0]))
     hub.step()
     assert hub.state.model.weights.tolist() == [-1.0, -1.0]
@@ -56,7 +69,8 @@ def test_cohorts_are_uniform_over_clients_with_data():
     for _ in range(1000):
         tasks = hub.dispatch()
         turns[list({task.client for task in tasks})] += 1
-        hub.receive(Delivery([Report(task.number) for task in tasks], torch.zeros(2, 2)))
+        for task in tasks:
+            deliver(hub, task, [0.0, 0.0])
         hub.step()
     assert turns.sum() == 2000
     np.testing.assert_allclose(turns, [500, 0, 500, 500, 500], rtol=0.1)
@@ -64,7 +78,7 @@ def test_cohorts_are_uniform_over_clients_with_data():
 
 def test_a_step_that_would_ruin_the_model_is_not_taken():
     hub = server(sizes=(1,), server=fw.ServerSgd(lr=1e30))
-    hub.receive(reply(*hub.dispatch(), [1e30, 0.0]))
+    deliver(hub, *hub.dispatch(), [1e30, 0.0])
     with pytest.raises(fw.TrainingError, match=r"round 1.*non-finite"):
         hub.step()
     assert hub.state.model.weights.tolist() == [0.0, 0.0]

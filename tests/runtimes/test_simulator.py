@@ -78,7 +78,7 @@ def test_a_run_depends_on_its_seed_alone(engine, rule):
 
 def test_a_clients_state_waits_for_its_next_turn(engine):
     class FirstAndFifth(fw.Sync):
-        def select(self, roster, random, state):
+        def select(self, roster, state):
             return [0, 1] if roster.version in (0, 4) else [1], state
 
     seen = {}

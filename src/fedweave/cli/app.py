@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from fedweave.runs.experiment import Experiment
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -35,23 +38,45 @@ def main(
     """Federated learning for clients that differ in data, domain and speed."""
 
 
+File = Annotated[Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Settings, which the options override.")]
+Data = Annotated[str | None, typer.Option(metavar="PATH", help="An NPZ file, or IDX or SVHN files.")]
+Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of labels.")]
+Client = Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of each row's client.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="See `fedweave list`. Default: mlp.")]
+Method = Annotated[str | None, typer.Option(metavar="PRESET", help="See `fedweave list`. Default: craft.")]
+Rounds = Annotated[int | None, typer.Option(metavar="N", help="Server steps. Default: 100.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the split and the training. Default: 0.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as partition.clients=50. Repeatable."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: a new one in runs.")]
+
+_KEYS = {
+    "data": "data.path",
+    "label": "data.label",
+    "client": "data.client",
+    "model": "model.kind",
+    "method": "method.preset",
+    "rounds": "rounds",
+    "seed": "seed",
+}
+"""The setting that each option stands for."""
+
+
 @app.command()
 def run(
-    experiment: Annotated[
-        Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Settings, which the options override.")
-    ] = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="An NPZ file, or an IDX file or folder.")] = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of labels.")] = None,
-    client: Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of each row's client.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="See `fedweave list`. Default: mlp.")] = None,
-    method: Annotated[str | None, typer.Option(metavar="PRESET", help="See `fedweave list`. Default: craft.")] = None,
-    rounds: Annotated[int | None, typer.Option(metavar="N", help="Server steps. Default: 100.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Fixes the split and the training. Default: 0.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as partition.clients=50. Repeatable."),
-    ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs.")] = None,
+    context: typer.Context,
+    experiment: File = None,
+    data: Data = None,
+    label: Label = None,
+    client: Client = None,
+    model: Model = None,
+    method: Method = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    assignments: Assignments = None,
+    out: Out = None,
 ) -> None:
     """Train one method, and write a run folder.
 
@@ -59,20 +84,59 @@ def run(
     """
     with _plain_errors():
         from fedweave.cli.training import train_and_show
-        from fedweave.runs.reading import read_experiment
 
-        options = {"data.path": data, "data.label": label, "data.client": client, "model.kind": model}
-        given = options | {"method.preset": method, "rounds": rounds, "seed": seed}
-        chosen = {key: value for key, value in given.items() if value is not None}
-        train_and_show(read_experiment(experiment, chosen, assignments or ()), out and out.expanduser())
+        train_and_show(_read(experiment, context, assignments), out and out.expanduser())
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    experiment: File = None,
+    data: Data = None,
+    label: Label = None,
+    client: Client = None,
+    model: Model = None,
+    method: Method = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    assignments: Assignments = None,
+    out: Out = None,
+    sample: Annotated[
+        int, typer.Option(metavar="N", min=2, help="Clients to attack. Default: 5.", show_default=False)
+    ] = 5,
+    iterations: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, help="The most that one inversion takes. Default: 300.", show_default=False),
+    ] = 300,
+    noise: Annotated[
+        list[float] | None,
+        typer.Option(metavar="X", min=0, help="Noise to try, relative to the values sent. Repeatable. Default: 1."),
+    ] = None,
+) -> None:
+    """Show what inverting their updates recovers of your simulated clients' data.
+
+    It trains the experiment without a defence and with each of several, and inverts updates before and after.
+    """
+    with _plain_errors():
+        from fedweave.cli.auditing import audit_and_show
+
+        settings = _read(experiment, context, assignments)
+        audit_and_show(settings, out and out.expanduser(), sample, iterations, noise or [1.0])
 
 
 @app.command(name="list")
 def list_choices() -> None:
-    """Show the methods, models and partitions."""
+    """Show the methods, schedules, stages, models and partitions."""
     from fedweave.cli.listing import show_choices
 
     show_choices()
+
+
+def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":
+    from fedweave.runs.reading import read_experiment
+
+    given = {key: context.params[option] for option, key in _KEYS.items() if context.params[option] is not None}
+    return read_experiment(file, given, assignments or ())
 
 
 @contextmanager

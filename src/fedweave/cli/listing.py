@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from fedweave.cli.terminal import results
+from fedweave.core.parts import Schedule, Stage
+from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.methods.presets import PRESETS
 from fedweave.models.catalogue import MODELS
@@ -12,12 +14,14 @@ from fedweave.models.catalogue import MODELS
 
 def show_choices() -> None:
     _show("Methods (--method NAME)", {name: f"{preset.about}." for name, preset in PRESETS.items()})
+    _show("\nSchedules (--set method.schedule=NAME)", _summaries(Schedule.kinds))
+    _show("\nStages (--set method.stages=[NAME])", _summaries(Stage.kinds))
     _show("\nModels (--model NAME)", _summaries(MODELS))
     _show("\nPartitions (--set partition=NAME, or --client COLUMN for the data's own)", _summaries(Partition.kinds))
 
 
-def _summaries(kinds: Mapping[str, type]) -> dict[str, str]:
-    return {name: str(kind.__doc__).partition("\n")[0] for name, kind in kinds.items()}
+def _summaries(kinds: Mapping[str, type[Part]]) -> dict[str, str]:
+    return {kind.kind: str(kind.__doc__).partition("\n")[0] for kind in kinds.values()}
 
 
 def _show(title: str, choices: Mapping[str, str]) -> None:

@@ -1,31 +1,25 @@
 """What `fedweave run` shows."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
+import polars as pl
 from rich import box
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.filesize import decimal
 from rich.table import Column, Table
 
-from fedweave.cli.terminal import complain, messages, results, tell
+from fedweave.cli.progress import progress, short_warnings
+from fedweave.cli.terminal import results, tell
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.run import Run
-from fedweave.runtimes.simulator import Round
-
-_MOST_WARNINGS = 10
-_LOG_LINES = 10
+from fedweave.runtimes.evaluation import CLASS_COLUMN
 
 
 def train_and_show(experiment: Experiment, folder: Path | None) -> None:
-    with _short_warnings():
+    with short_warnings():
         run = Run(experiment, folder)
         _describe(run)
         try:
-            with _progress(experiment.rounds) as advance:
+            with progress(experiment.rounds) as advance:
                 run.train(advance)
         except BaseException:
             if (run.folder.path / "summary.json").exists():
@@ -36,13 +30,18 @@ def train_and_show(experiment: Experiment, folder: Path | None) -> None:
 
 def _describe(run: Run) -> None:
     experiment, data, engine = run.experiment, run.data, run.simulation.engine
-    sizes = [len(y) for _, y in data.train.values()]
-    tested = sum(len(y) for _, y in (data.test or {}).values())
+    sizes = [len(rows[1]) for rows in data.train.values()]
+    tested = sum(len(rows[1]) for rows in (data.test or {}).values())
     rows = f"{sum(sizes):,} training and {tested:,} test rows of shape {'x'.join(map(str, data.shape))}"
     split = data.partition.kind if data.partition else f"by {experiment.data.client}"
     changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
     tell("Data", f"{experiment.data.path}: {rows}, {len(data.classes)} classes")
     tell("Clients", f"{len(sizes):,} ({split}), with {min(sizes):,} to {max(sizes):,} training rows each")
+    if experiment.drift:
+        tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
+    if late := experiment.clock.late:
+        holders = f"the {len(run.simulation.late):,} largest holders of class {late.label}"
+        tell("Late", f"{holders} take {late.delay + 1:,} times as long")
     tell("Model", f"{experiment.model.kind}, {sum(values.numel() for values in run.model.parameters()):,} parameters")
     tell("Method", experiment.method.preset + changes)
     why = f", because {engine.reason}" if engine.path == "general" else ""
@@ -58,44 +57,22 @@ def _conclude(run: Run) -> None:
         figures = (f"{last[name]:.3f}" for name in ("accuracy", "accuracy_std", "accuracy_worst10"))
         table.add_row(f"after round {last['round']}", *figures)
         results.print(table)
+    by_class = {name.removeprefix(CLASS_COLUMN): value for name, value in last.items() if CLASS_COLUMN in name}
+    if tested := sorted((value, name) for name, value in by_class.items() if value is not None):
+        tell("Classes", "the worst are " + ", ".join(f"{name} ({value:.3f})" for value, name in tested[:3]))
+    if (target := run.experiment.target_accuracy) is not None:
+        tell("Target", f"{target:g} was {'' if (last['accuracy'] or 0) >= target else 'not '}reached")
+    tell("Trips", _trips(run))
     if run.result.failures:
         tell("Left out", f"{len(run.result.failures):,} updates; clients.csv says whose, and why")
     tell("Trained", f"{last['round']:,} rounds in {history['seconds'].sum():.1f} s")
     tell("Saved", run.folder.path)
 
 
-@contextmanager
-def _progress(rounds: int) -> Iterator[Callable[[Round], None]]:
-    """A bar on a terminal, and a few lines in a log."""
-    columns = (
-        TextColumn("Round"),
-        MofNCompleteColumn(),
-        BarColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
-    )
-    with Progress(*columns, console=messages, transient=True, disable=not messages.is_interactive) as bar:
-        task, latest = bar.add_task("", total=rounds), dict[str, float]()
-
-        def advance(row: Round) -> None:
-            latest.update({name: row[name] for name in ("train_loss", "accuracy") if row.get(name) is not None})
-            figures = "  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in latest.items())
-            bar.update(task, completed=row["round"], description=figures)
-            if bar.disable and row["round"] % math.ceil(rounds / _LOG_LINES) == 0:
-                messages.print(f"Round {row['round']}/{rounds}  {figures}")
-
-        yield advance
-
-
-@contextmanager
-def _short_warnings() -> Iterator[None]:
-    shown = count(1)
-
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        number = next(shown)
-        if number <= _MOST_WARNINGS:
-            complain("Warning", f"{message}{'. No more warnings are shown.' if number == _MOST_WARNINGS else ''}")
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
+def _trips(run: Run) -> str:
+    history = run.result.history
+    last, staleness = history.row(-1, named=True), history.select(pl.col("staleness").mean()).item()
+    ended = f"{last['trips']:,} in a virtual time of {last['virtual_time']:,.1f}, {decimal(last['bytes_sent'])} sent"
+    counts = {name: int(history[name].sum()) for name in ("lost", "discarded")} | {"unfinished": run.result.unfinished}
+    others = [f"{count:,} {name}" for name, count in counts.items() if count]
+    return "; ".join([ended, *others, *([f"mean staleness {staleness:.1f}"] if staleness else [])])

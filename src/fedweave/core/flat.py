@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ class Snapshot:
     """One version of the global model. Its tensors are never written to, so tasks can share it."""
 
     weights: Tensor
-    buffers: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Slot(NamedTuple):

@@ -17,13 +17,15 @@ class Task:
     """Counts the run's dispatches."""
     client: int
     version: int
-    """The server's steps before this dispatch."""
+    """The server's steps before this dispatch. Drifting data is as of then."""
     start: Snapshot
-    weight: float
-    """The row's weight, as the schedule sets it."""
     seed: int
     state: Any = None
     """What the local program returned on this client's last turn."""
+    delay: int = 0
+    """The steps for which the schedule holds the update back."""
+    staleness: int = 0
+    """The server's steps between dispatch and arrival, once it has arrived."""
 
 
 @dataclass(slots=True)
@@ -33,6 +35,8 @@ class Report:
     number: int
     failure: str | None = None
     """Why there is no usable update."""
+    rows: int = 1
+    """The client's training rows."""
     loss: float = 0.0
     """The mean loss over the rows trained on."""
     steps: int = 0

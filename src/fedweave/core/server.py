@@ -1,19 +1,19 @@
 """The server: a state machine with no I/O, clock or threads. It hands out tasks and takes results."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedweave.core.errors import TrainingError
+from fedweave.core.aggregation import Aggregator, Held
 from fedweave.core.flat import Snapshot
-from fedweave.core.messages import Delivery, Report, Task
+from fedweave.core.messages import Delivery, Task
 from fedweave.core.parts import Pipeline, Roster
-from fedweave.core.randomness import derive, generator
-from fedweave.core.updates import Updates
+from fedweave.core.randomness import derive
+from fedweave.core.replay import Replay
 
 
 class Failure(NamedTuple):
@@ -25,11 +25,15 @@ class Failure(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What one server step did."""
+    """What one server step did, and what happened since the last."""
 
     round: int
-    clients: list[int]
+    tasks: list[Task]
     failures: list[Failure]
+    lost: int
+    """Trips that brought nothing back."""
+    discarded: int
+    """Trips that the schedule cancelled, or found too stale."""
     figures: dict[str, float]
 
 
@@ -40,128 +44,165 @@ class ServerState:
     model: Snapshot
     version: int = 0
     dispatched: int = 0
+    uploads: int = 0
     in_flight: dict[int, Task] = field(default_factory=dict)
+    buffered: dict[int, Task] = field(default_factory=dict)
+    held: list[Held] = field(default_factory=list)
+    """The updates of buffered tasks, as they were delivered."""
     parts: dict[str, Any] = field(default_factory=dict)
     clients: dict[int, Any] = field(default_factory=dict)
 
+    @property
+    def trips(self) -> int:
+        """Those that have ended, in any way."""
+        return self.dispatched - len(self.in_flight)
+
 
 class Server:
-    """A runtime calls `dispatch`, passes finished tasks to `receive`, and calls `step` once `ready`."""
+    """A runtime starts what `dispatch` gives, and tells the server of each end with `arrive` or `lose`.
+
+    It passes the updates of arrived tasks to `receive`: at once, or only when the server is `ready` and they are
+    `awaited`. It calls `step` when the server is ready and awaits nothing.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, model: Snapshot, groups: Sequence[slice], sizes: np.ndarray, seed: int
+        self,
+        pipeline: Pipeline,
+        model: Snapshot,
+        groups: Sequence[slice],
+        has_data: np.ndarray,
+        seed: int,
+        slowness: np.ndarray | None = None,
+        replay: Replay | None = None,
     ) -> None:
-        self.state = ServerState(model)
-        self._pipeline = pipeline
-        self._groups = groups
-        self._sizes = sizes
-        self._seed = seed
-        self._clients = np.flatnonzero(sizes)
-        self._arrived: list[tuple[Task, Report]] = []
-        self._values: list[Tensor] = []
+        self.state = state = ServerState(model)
+        self._pipeline, self._schedule = pipeline, pipeline.schedule
+        self._aggregator = Aggregator(pipeline, groups, seed, replay)
+        self._has_data, self._seed = has_data, seed
+        self._busy: Counter[int] = Counter()
+        self._versions: Counter[int] = Counter()
+        slowness = np.ones(len(has_data)) if slowness is None else slowness
+        self._roster = Roster(
+            np.flatnonzero(has_data), slowness, seed, 0, 0, state.in_flight, state.buffered, self._busy
+        )
+        self._open = False
         self._failures: list[Failure] = []
+        self._lost = self._discarded = 0
 
     @property
     def ready(self) -> bool:
-        heard = bool(self._arrived or self._failures)
-        return heard and self._pipeline.schedule.ready(self._roster(), self.state.parts.get("schedule"))
+        return self._open and self._schedule.ready(self._roster, self.state.parts.get("schedule"))
+
+    @property
+    def awaited(self) -> list[Task]:
+        """Once `ready`, the tasks of the next step whose updates have yet to be received."""
+        received = {task.number for held in self.state.held for task in held.tasks}
+        return sorted((task for task in self._batch() if task.number not in received), key=lambda task: task.number)
 
     def dispatch(self) -> list[Task]:
         """The tasks to start now."""
-        state, schedule = self.state, self._pipeline.schedule
-        random = generator(self._seed, "schedule", state.dispatched)
-        clients, state.parts["schedule"] = schedule.select(self._roster(), random, state.parts.get("schedule"))
-        tasks = [self._task(number, int(client)) for number, client in enumerate(clients, state.dispatched)]
-        state.in_flight |= {task.number: task for task in tasks}
-        state.dispatched += len(tasks)
-        return tasks
+        if self._open and not self._schedule.refills:
+            return []
+        parts, self._open = self.state.parts, True
+        clients, parts["schedule"] = self._schedule.select(self._roster, parts.get("schedule"))
+        return [self._start(int(client)) for client in clients]
 
-    def receive(self, delivery: Delivery) -> None:
-        """Buffer finished tasks. A delivery that does not fit raises a `ValueError` and changes nothing."""
+    def arrive(self, number: int) -> bool:
+        """A task has ended with an update. Returns whether the update is wanted."""
+        task, state = self._end(number), self.state
+        state.uploads += 1
+        # A simulated client trains only now, and may have had another turn since this one was dispatched.
+        task.staleness, task.state = state.version - task.version, state.clients.get(task.client)
+        if not self._schedule.admits(task.staleness):
+            self._discard(task)
+            return False
+        state.buffered[number] = task
+        return True
+
+    def lose(self, number: int) -> None:
+        """A task has ended with nothing: its client dropped out, or ran out of time."""
+        self._release(self._end(number))
+        self._lost += 1
+
+    def receive(self, delivery: Delivery) -> list[Failure]:
+        """Take arrived tasks' updates. A delivery that does not fit raises a `ValueError` and changes nothing."""
         self._check(delivery)
-        usable = [report.failure is None for report in delivery.reports]
+        state, held, failures = self.state, Held([], [], delivery.values), []
         for report in delivery.reports:
-            task = self.state.in_flight.pop(report.number)
+            task = state.buffered[report.number]
             if report.failure is not None:
-                self._failures.append(Failure(self.state.version + 1, task.client, report.failure))
+                failures.append(Failure(state.version + 1, task.client, report.failure))
+                self._release(state.buffered.pop(task.number))
                 continue
-            self._arrived.append((task, report))
+            held.tasks.append(task)
+            held.reports.append(report)
             if report.state is not None or task.state is not None:
-                self.state.clients[task.client] = report.state
-        if any(usable):
-            whole = all(usable) or not self._pipeline.keeps_rows
-            self._values.append(delivery.values if whole else delivery.values[torch.tensor(usable)])
+                state.clients[task.client] = report.state
+        if failures and self._pipeline.keeps_rows:
+            held = held._replace(values=held.values[torch.tensor([each.failure is None for each in delivery.reports])])
+        if held.tasks:
+            state.held.append(held)
+        self._failures += failures
+        return failures
 
     def step(self) -> Step:
-        """Apply the buffered updates. With none, the round passes and the model stays."""
-        figures = self._apply(self._updates()) if self._arrived else {}
-        self.state.version += 1
-        step = Step(self.state.version, [task.client for task, _ in self._arrived], self._failures, figures)
-        self._arrived, self._values, self._failures = [], [], []
+        """Apply the schedule's batch. With none, the round passes and the model stays."""
+        state, numbers = self.state, {task.number for task in self._batch()}
+        taken = [held for held in state.held if held.tasks[0].number in numbers]
+        tasks, figures = [task for held in taken for task in held.tasks], dict[str, float]()
+        if {task.number for task in tasks} != numbers:
+            raise ValueError("the step's updates must all have been received, and apart from those of other steps")
+        if tasks:
+            state.model, state.parts, figures = self._aggregator.apply(
+                taken, state.model, state.version, state.parts, self._versions
+            )
+        state.held = [held for held in state.held if held.tasks[0].number not in numbers]
+        for task in tasks:
+            self._release(state.buffered.pop(task.number))
+        for number in list(state.in_flight) if self._schedule.abandons else ():
+            self._discard(self._end(number))
+        self._roster.version = state.version = state.version + 1
+        step = Step(state.version, tasks, self._failures, self._lost, self._discarded, figures)
+        self._open, self._failures, self._lost, self._discarded = False, [], 0, 0
         return step
 
-    def _roster(self) -> Roster:
-        return Roster(self.state.version, self._clients, self.state.in_flight.values(), len(self._arrived))
+    def _batch(self) -> list[Task]:
+        return self._schedule.batch(self._roster, self.state.parts.get("schedule"))
 
-    def _task(self, number: int, client: int) -> Task:
-        if not (0 <= client < len(self._sizes) and self._sizes[client]):
+    def _start(self, client: int) -> Task:
+        state, number = self.state, self.state.dispatched
+        if not (0 <= client < len(self._has_data) and self._has_data[client]):
             raise ValueError(f"the schedule chose client {client}, which does not exist or has no data")
-        weight = self._pipeline.schedule.weight(int(self._sizes[client]))
-        seed = derive(self._seed, "task", client, number)
-        return Task(number, client, self.state.version, self.state.model, weight, seed, self.state.clients.get(client))
+        seed, delay = derive(self._seed, "task", client, number), self._schedule.delay(client, state.parts["schedule"])
+        task = Task(number, client, state.version, state.model, seed, state.clients.get(client), delay)
+        for at, stage in enumerate(self._pipeline.stages):
+            task.start = stage.send(task, state.parts.get(f"stage {at}"))
+        state.in_flight[number] = task
+        self._roster.dispatched = state.dispatched = number + 1
+        self._busy[client] += 1
+        self._versions[task.version] += 1
+        return task
+
+    def _end(self, number: int) -> Task:
+        if number not in self.state.in_flight:
+            raise ValueError(f"task {number} was never dispatched, or has already ended")
+        return self.state.in_flight.pop(number)
+
+    def _discard(self, task: Task) -> None:
+        self._release(task)
+        self._discarded += 1
+
+    def _release(self, task: Task) -> None:
+        for counts, key in ((self._busy, task.client), (self._versions, task.version)):
+            if left := counts.pop(key) - 1:
+                counts[key] = left
 
     def _check(self, delivery: Delivery) -> None:
         numbers = [report.number for report in delivery.reports]
-        if len(set(numbers)) < len(numbers) or not self.state.in_flight.keys() >= set(numbers):
-            raise ValueError(f"tasks {numbers} include one that was never dispatched or is already delivered")
+        received = {task.number for held in self.state.held for task in held.tasks}
+        if len(set(numbers)) < len(numbers) or not (self.state.buffered.keys() - received) >= set(numbers):
+            raise ValueError(f"tasks {numbers} include one that has not arrived or is already delivered")
         size = len(self.state.model.weights)
         expected = (len(numbers), size) if self._pipeline.keeps_rows else (size,)
         if delivery.values.shape != expected:
             raise ValueError(f"expected updates of shape {expected}, not {tuple(delivery.values.shape)}")
-
-    def _updates(self) -> Updates:
-        tasks, reports = zip(*self._arrived, strict=True)
-        weights = [task.weight for task in tasks]
-        columns: dict[str, Any] = {
-            "groups": self._groups,
-            "clients": [task.client for task in tasks],
-            "staleness": [self.state.version - task.version for task in tasks],
-            "losses": [report.loss for report in reports],
-            "steps": [report.steps for report in reports],
-            "effective_steps": [report.effective_steps for report in reports],
-        }
-        first, *others = self._values
-        if self._pipeline.keeps_rows:
-            return Updates(torch.cat(self._values) if others else first, weights, **columns)
-        summed_with = [self._pipeline.summing_weight(*pair) for pair in self._arrived]
-        return Updates.from_sum(sum(others, first), weights, summed_with, **columns)
-
-    def _apply(self, updates: Updates) -> dict[str, float]:
-        pipeline, parts, model = self._pipeline, dict(self.state.parts), self.state.model
-        figures = {"train_loss": float(np.dot(updates.weights.numpy(), [report.loss for _, report in self._arrived]))}
-        for at, stage in enumerate(pipeline.stages):
-            updates, parts[f"stage {at}"] = stage(updates, parts.get(f"stage {at}"))
-        direction, parts["rule"] = pipeline.rule(updates, parts.get("rule"))
-        if direction.shape != model.weights.shape:
-            raise ValueError(f"the rule must return {len(model.weights)} values, not shape {tuple(direction.shape)}")
-        weights, parts["server"] = pipeline.server(
-            model.weights, direction.to(model.weights.dtype), parts.get("server")
-        )
-        if not np.isfinite(weights.numpy()).all():
-            raise TrainingError(
-                f"round {self.state.version + 1}: the server's step made the model non-finite; lower the server's rate"
-            )
-        self.state.model, self.state.parts = Snapshot(weights, self._mean_buffers()), parts
-        return figures | updates.notes
-
-    def _mean_buffers(self) -> Mapping[str, Tensor]:
-        """The size-weighted mean of the clients' final values, for each buffer that any of them changed."""
-        buffers = dict(self.state.model.buffers)
-        for name in {name for _, report in self._arrived for name in report.buffers}:
-            total, rows = torch.zeros_like(buffers[name], dtype=torch.float64), 0
-            for task, report in self._arrived:
-                size = int(self._sizes[task.client])
-                total.add_(report.buffers.get(name, task.start.buffers[name]), alpha=size)
-                rows += size
-            buffers[name] = (total / rows).to(buffers[name].dtype)
-        return buffers

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, get_args
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError
 
@@ -47,7 +48,18 @@ class Settings(BaseModel):
 def _plain(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.table()
+    if isinstance(value, Mapping):
+        return {str(key): item for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def by_client(values: Mapping[int, float], clients: int, default: float, what: str) -> np.ndarray:
+    """A value for every client, from a setting that names some by index."""
+    if values and max(values) >= clients:
+        raise ValueError(f"{what} name client {max(values)}, but the clients' indices run from 0 to {clients - 1}")
+    filled = np.full(clients, default)
+    filled[list(values)] = list(values.values())
+    return filled
 
 
 def _spelling(kind: object) -> str:

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
@@ -10,12 +11,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.flat import Snapshot
 from fedweave.core.linalg import gram_matrices, weighted_rows
+from fedweave.core.replay import Replay, Turn
 
 PerRow = Tensor | np.ndarray | Sequence[float]
 
 # Beyond this ratio of the terms' lengths to their sum's, float32 would lose digits that matter.
 _SAFE_CANCELLATION = 100.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a batch of updates came from."""
+
+    current: Snapshot
+    starts: Sequence[Snapshot]
+    """The model that each row's client started from."""
+    version: int = 0
+    versions: Sequence[int] = ()
+    """The version that each row's client was sent."""
+    sizes: Sequence[int] = ()
+    """Each row's client's training rows."""
+    in_use: Container[int] = ()
+    """The versions from which updates are still to come, this batch included."""
+    seed: int = 0
+    replay: Replay | None = None
+    """For stages that declare `Need.REPLAY`."""
+
+    def turn(self, row: int) -> Turn:
+        return Turn(self.starts[row], self.versions[row], self.sizes[row])
 
 
 class Updates:
@@ -28,6 +53,7 @@ class Updates:
         scale: multiplies every rule's direction.
         clients, losses, steps, staleness: one per row.
         effective_steps: the plain SGD steps that each row amounts to. Default: `steps`.
+        context: for stages that compare a row's starting model with the current one.
     """
 
     def __init__(
@@ -42,6 +68,7 @@ class Updates:
         steps: PerRow | None = None,
         effective_steps: PerRow | None = None,
         staleness: PerRow | None = None,
+        context: Context | None = None,
     ) -> None:
         self._matrix = _as_matrix(matrix)
         self._summed_with: Tensor | None = None
@@ -55,6 +82,9 @@ class Updates:
         self.losses = None if losses is None else _column("losses", losses, rows)
         self.steps = None if steps is None else _column("steps", steps, rows)
         self.effective_steps = self.steps if effective_steps is None else _column("steps", effective_steps, rows)
+        self.compensated = torch.zeros(rows, dtype=torch.bool)
+        """Rows that a stage has turned into estimates of a fresh update, which no schedule discounts."""
+        self._context = context
         self.notes: dict[str, float] = {}
         """Figures that parts want in this round's history."""
 
@@ -76,11 +106,24 @@ class Updates:
             raise ValueError("only the sum of the updates was kept; a part that reads rows must declare Need.ROWS")
         return self._matrix
 
+    @property
+    def context(self) -> Context:
+        if self._context is None or len(self._context.starts) != len(self):
+            raise ValueError("this needs Updates(context=Context(current, starts)), with a start for every row")
+        return self._context
+
     def replace(
-        self, *, matrix: Tensor | None = None, weights: PerRow | None = None, scale: float | None = None
+        self,
+        *,
+        matrix: Tensor | None = None,
+        weights: PerRow | None = None,
+        scale: float | None = None,
+        compensated: PerRow | None = None,
     ) -> Self:
-        """The same clients with other rows, weights or scale."""
+        """The same clients with other rows, weights or scale, or with more rows marked as compensated."""
         changed = copy.copy(self)
+        if compensated is not None:
+            changed.compensated = self.compensated | _column("compensated", compensated, len(self)).bool()
         if matrix is not None:
             if matrix.shape != self.matrix.shape:
                 raise ValueError(
@@ -93,6 +136,20 @@ class Updates:
             changed.scale = _checked_scale(scale)
         return changed
 
+    def discounted(self, factors: PerRow) -> Self:
+        """As if each row were multiplied by its factor: the mean shrinks, and does not make up for the loss."""
+        weights = self.weights * _column("factors", factors, len(self))
+        return self.replace(weights=weights, scale=self.scale * float(weights.sum()))
+
+    def from_starts(self, stepped: Tensor) -> Tensor:
+        """Where the step that led from the current weights to `stepped` leads from the rows' own starting weights."""
+        current, shares = self.context.current.weights, dict[Snapshot, float]()
+        for start, share in zip(self.context.starts, (self.weights * ~self.compensated).tolist(), strict=True):
+            shares[start] = shares.get(start, 0.0) + share
+        for start, share in shares.items():
+            stepped = stepped.add(start.weights - current, alpha=share)
+        return stepped
+
     def without_weightless(self) -> Self:
         """These updates without the rows of weight zero."""
         keep = self.weights > 0
@@ -102,6 +159,7 @@ class Updates:
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
                 setattr(changed, name, value[keep])
+        changed._context = None  # it lists the rows that were there before
         changed._grams = self._grams and [gram[np.ix_(keep.numpy(), keep.numpy())] for gram in self._grams]
         return changed
 

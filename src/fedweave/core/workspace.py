@@ -19,6 +19,14 @@ class Batch(NamedTuple):
     size: int
 
 
+def cut_into_batches(epoch: int, rows: int, size: int | None) -> list[Batch]:
+    """A size of `None` takes all rows at once."""
+    if size is not None and size < 1:
+        raise ValueError(f"the batch size must be at least 1, not {size}")
+    size = size or rows
+    return [Batch(epoch, first, min(size, rows - first)) for first in range(0, rows, size)]
+
+
 class Workspace(ABC):
     """One client's turn. The program leaves its result in `weights`."""
 

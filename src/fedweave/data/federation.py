@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.drifting import Drifting
 from fedweave.core.randomness import generator
+from fedweave.data.drift import Drift
 from fedweave.data.partitions import Dirichlet, Partition, random_ranks
 from fedweave.data.preprocessing import Preprocessing
 from fedweave.data.samples import Categories, Samples, make_samples
 from fedweave.data.sources import DIGITS, DataSettings
 
-Pairs = dict[int | str, tuple[Tensor, Tensor]]
+Pairs = dict[int | str, tuple[Tensor, Tensor] | Drifting]
 
 _LARGEST_VOCABULARY = 1_000_000
 
@@ -45,6 +47,7 @@ def load_clients(
     path: str | PathLike[str] = DIGITS,
     *,
     partition: Partition | None = None,
+    drift: Drift | None = None,
     seed: int = 0,
     sequences: bool = False,
     **settings: Any,
@@ -54,11 +57,12 @@ def load_clients(
     Args:
         path: an NPZ file, an IDX file or folder, or "digits".
         partition: how to deal out the rows, unless `client` names an array. Default: `Dirichlet()`.
+        drift: a second source that gradually replaces the clients' rows.
         sequences: take a table of integers as token ids, and rows of two axes as steps by features.
         settings: `features`, `label`, `client`, `test_share` and `standardise`, as in an experiment's `[data]`.
     """
     data = DataSettings(path=fspath(path), **settings)
-    return federate(data.read(), data, partition, seed, sequences)
+    return federate(data.read(), data, partition, seed, sequences, drift)
 
 
 def split_clients(
@@ -85,7 +89,12 @@ def _array(column: Any) -> np.ndarray:
 
 
 def federate(
-    samples: Samples, data: DataSettings, partition: Partition | None, seed: int, sequences: bool
+    samples: Samples,
+    data: DataSettings,
+    partition: Partition | None,
+    seed: int,
+    sequences: bool,
+    drift: Drift | None = None,
 ) -> Federation:
     x, labels, owners = samples
     if not isinstance(partition, Partition | None):
@@ -94,7 +103,10 @@ def federate(
         raise ValueError("the data says whose each row is, so it takes no partition; leave out one of the two")
     if not owners:
         partition = (partition or Dirichlet()).fitted(len(x))
-        owners = Categories(partition(labels.codes, generator(seed, "partition")), list(range(partition.clients or 0)))
+        dealt = partition(labels.codes, generator(seed, "partition"))
+        if not (used := dealt >= 0).all():
+            x, labels, dealt = x[used], labels._replace(codes=labels.codes[used]), dealt[used]
+        owners = Categories(dealt, list(range(partition.clients or 0)))
     sizes = np.bincount(owners.codes, minlength=len(owners.names))
     tested = np.minimum(np.maximum(np.rint(data.test_share * sizes), data.test_share > 0), sizes - 1).astype(np.int64)
     ranks = random_ranks(owners.codes, generator(seed, "test split"))
@@ -111,7 +123,13 @@ def federate(
         vocabulary, inputs = None, preprocessing(x, order)
 
     counts = np.maximum(np.concatenate([sizes - tested, tested]), 0).tolist()
-    pairs = list(zip(inputs.split(counts), torch.from_numpy(labels.codes[order]).split(counts), strict=True))
+    columns = inputs.split(counts), torch.from_numpy(labels.codes[order]).split(counts)
+    pairs: list[tuple[Tensor, Tensor] | Drifting] = list(zip(*columns, strict=True))
+    if drift:
+        if preprocessing is None:
+            raise ValueError("drift replaces features, and does not work on token ids")
+        later = preprocessing(*drift.replacements(x, labels._replace(codes=labels.codes[order]), is_test[order], seed))
+        pairs = [Drifting(*three, drift.rate) for three in zip(*columns, later.split(counts), strict=True)]
     train, test = (
         {name: pair for name, pair in zip(owners.names, half, strict=True) if len(pair[1])}
         for half in (pairs[: len(sizes)], pairs[len(sizes) :])

@@ -13,7 +13,7 @@ _USUAL_MIN_ROWS = 20
 
 
 class Partition(Part):
-    """Gives every row to exactly one client."""
+    """Gives each row to one client at most."""
 
     noun = "partition"
     clients: int | None = Field(default=None, ge=1, description="Default: 100, or one per 60 rows if that is fewer.")
@@ -23,7 +23,7 @@ class Partition(Part):
         clients = self.clients or min(_MOST_CLIENTS, max(rows // _ROWS_PER_CLIENT, 2))
         fitted = self.model_copy(update={"clients": clients})._fill(rows // clients)
         if clients * (each := fitted._rows_needed()) > rows:
-            culprits = " or ".join(name for name in ("clients", "min_rows", "shards") if hasattr(self, name))
+            culprits = " or ".join(name for name in ("clients", "min_rows", "shards", "rows") if hasattr(self, name))
             raise ValueError(
                 f"{clients:,} clients of {each:,} or more rows need {clients * each:,} rows, but there are {rows:,}; "
                 f"lower the partition's {culprits}"
@@ -31,7 +31,7 @@ class Partition(Part):
         return fitted
 
     def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Each row's client."""
+        """Each row's client, or -1 for none."""
         fitted = self.fitted(len(labels))
         assert fitted.clients
         by_label = _grouped(labels, random)
@@ -97,6 +97,33 @@ class Dirichlet(Partition):
         given = np.sort(random.choice(spare, lacking.sum(), replace=False))  # in runs of one label, to keep the skew
         turns = random.permutation(clients)
         owners[given] = np.repeat(turns, lacking[turns])
+        return owners
+
+
+class Mixtures(Partition):
+    """Clients of one size, each with its own Dirichlet mixture of the labels. Rows that are left over go unused."""
+
+    kind = "mixtures"
+    alpha: float = Field(default=0.1, ge=1e-6, le=1e9, description="Smaller is more skewed.")
+    rows: int | None = Field(default=None, ge=1, description="Per client. Default: an equal share of all.")
+
+    def _fill(self, mean_rows: int) -> Self:
+        return self.model_copy(update={"rows": self.rows or max(mean_rows, 1)})
+
+    def _rows_needed(self) -> int:
+        return self.rows or 1
+
+    def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
+        owners, left, ends = np.full(counts.sum(), -1), counts.copy(), counts.cumsum()
+        for client in random.permutation(clients):  # the last to draw get what is left
+            lacking = self._rows_needed()
+            while lacking:
+                [labels] = left.nonzero()
+                wanted = random.multinomial(lacking, random.dirichlet(np.full(len(labels), self.alpha)))
+                for label, count in zip(labels[wanted > 0], wanted[wanted > 0], strict=True):
+                    taken = min(count, left[label])
+                    owners[ends[label] - left[label] :][:taken] = client
+                    left[label], lacking = left[label] - taken, lacking - taken
         return owners
 
 

@@ -57,7 +57,7 @@ class Preprocessing:
         x = np.asarray(x)
         if x.shape[1:] != tuple(self.stored_shape):
             raise ValueError(f"expected rows of shape {tuple(self.stored_shape)}, not {x.shape[1:]}")
-        rows, shape = np.arange(len(x)) if rows is None else rows, _arranged(x).shape[1:]
+        rows, shape = np.arange(len(x)) if rows is None else rows, arranged(x).shape[1:]
         require_memory(x.nbytes + 4 * len(rows) * math.prod(shape))
         mean, deviation = (
             np.reshape(each, (-1,) + (1,) * (len(shape) - 1 - self.axis)) for each in (self.mean, self.deviation)
@@ -69,7 +69,8 @@ class Preprocessing:
         return inputs
 
 
-def _arranged(x: np.ndarray) -> np.ndarray:
+def arranged(x: np.ndarray) -> np.ndarray:
+    """A view in which images have their channels first."""
     if x.ndim in (1, 3):
         return x[:, None]
     channels_last = x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS
@@ -81,4 +82,4 @@ def _blocks(x: np.ndarray, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray
     step = max(_BLOCK_VALUES // math.prod(x.shape[1:]), 1)
     for first in range(0, len(rows), step):
         span = slice(first, first + step)
-        yield span, _arranged(x[rows[span]]).astype(np.float64, order="C")
+        yield span, arranged(x[rows[span]]).astype(np.float64, order="C")

@@ -11,14 +11,20 @@ from fedweave.core.settings import Settings
 from fedweave.data.idx import is_idx, read_idx
 from fedweave.data.npz import read_npz
 from fedweave.data.samples import Categories, Samples, make_samples
+from fedweave.data.svhn import is_svhn, read_svhn
 
 DIGITS = "digits"
+
+
+def absolute(path: str, folder: Path) -> str:
+    """A source's path, which counts from `folder`, in a form that holds anywhere."""
+    return path if path.lower() == DIGITS else str(folder.absolute() / Path(path).expanduser())
 
 
 class DataSettings(Settings):
     """Where the rows come from, and how they are prepared."""
 
-    path: str = Field(default=DIGITS, min_length=1, description="An NPZ file, an IDX file or folder, or `digits`.")
+    path: str = Field(default=DIGITS, min_length=1, description="An NPZ file, IDX or SVHN files, or `digits`.")
     features: str | None = Field(default=None, description="The NPZ array of features. Default: `x` or the like.")
     label: str | None = Field(default=None, description="The NPZ array of labels. Default: `y` or the like.")
     client: str | None = Field(default=None, description="The NPZ array that says whose each row is.")
@@ -40,13 +46,15 @@ class DataSettings(Settings):
     def _read(self, path: Path) -> Samples:
         if not (self.is_embedded or path.exists()):
             raise ValueError("there is no such file or folder")
-        if not (self.is_embedded or is_idx(path)):
+        if not (self.is_embedded or is_svhn(path) or is_idx(path)):
             if path.suffix.lower() != ".npz":
-                raise ValueError("only NPZ files (*.npz) and IDX files (like train-images-idx3-ubyte.gz) can be read")
+                raise ValueError(
+                    "only NPZ files (*.npz), IDX files (like train-images-idx3-ubyte.gz) and SVHN's (*.mat) can be read"
+                )
             return read_npz(path, self.features, self.label, self.client)
         if named := next((key for key in ("features", "label", "client") if getattr(self, key)), None):
             raise ValueError(f"this data has images and labels but no named arrays, so data.{named} does not apply")
-        return _digits() if self.is_embedded else read_idx(path)
+        return _digits() if self.is_embedded else read_svhn(path) if is_svhn(path) else read_idx(path)
 
 
 def _digits() -> Samples:

@@ -1,4 +1,4 @@
-"""Clients' data as users give it, checked and put in one form."""
+"""A population's data for one purpose: all read at once, or built client by client as needed."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,141 +7,149 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import Dataset
 
-from fedweave.core.errors import name_clients
+from fedweave.core.drifting import Drifting
+from fedweave.core.errors import TrainingError, name_clients
+from fedweave.core.lazy import LazyClients
+from fedweave.core.randomness import borrowed_globals, derive, seed_globals
+from fedweave.engine.rows import DriftingRows, Rows, TensorRows, labels_outside, read_rows, row_type
 
-ClientData = tuple[Any, Any] | Dataset[Any]
-Population = Sequence[ClientData] | Mapping[Any, ClientData]
+ClientData = tuple[Any, Any] | Drifting | Dataset[Any]
+Population = Sequence[ClientData] | Mapping[Any, ClientData] | LazyClients
 
-
-class TensorRows:
-    """One client's rows, in memory."""
-
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        self.x, self.y = x, y
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Copies, since a model may write to its input."""
-        chosen = torch.from_numpy(rows)
-        return self.x.index_select(0, chosen), self.y.index_select(0, chosen)
+_SAMPLED = 32
+_LAZY_AT_ONCE = 512
 
 
-class DatasetRows:
-    """One client's rows, fetched for every batch so that random transforms are drawn anew."""
-
-    def __init__(self, dataset: Any, dtype: torch.dtype, classes: bool) -> None:
-        self._dataset, self._dtype, self._classes = dataset, dtype, classes
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        batch = default_collate([self._dataset[row] for row in rows.tolist()])
-        if not (isinstance(batch, list | tuple) and len(batch) == 2):
-            raise ValueError("each item of a Dataset must be a pair (x, y)")
-        return _typed(batch[0], batch[1], self._dtype, self._classes)
-
-
-Rows = TensorRows | DatasetRows
+def read_clients(population: Population, purpose: str, dtype: torch.dtype, classes: bool) -> "Clients":
+    """A list, tuple or dict is read now. Any other sequence may build its entries, so it is read as needed."""
+    indexed = hasattr(population, "__len__") and hasattr(population, "__getitem__")
+    if isinstance(population, Dataset | Tensor | np.ndarray | str) or not indexed:
+        raise ValueError(f"{purpose} must be a list with one (x, y) pair or Dataset per client")
+    kind = Clients if isinstance(population, list | tuple | Mapping) else _Lazy
+    return kind(population, purpose, dtype, classes)
 
 
 class Clients:
-    """A population's data for one purpose, `train` or `test`.
+    """`purpose` is `train` or `test`."""
 
-    Float inputs and targets take the model's type. With `classes`, one whole number per row is a class label.
-    """
+    is_lazy = False
 
-    def __init__(self, population: Population, purpose: str, dtype: torch.dtype, classes: bool) -> None:
-        if isinstance(population, Dataset | Tensor | np.ndarray) or not hasattr(population, "__len__"):
-            raise ValueError(f"{purpose} must be a list with one (x, y) pair or Dataset per client")
-        self.purpose = purpose
-        self.names = list(population if isinstance(population, Mapping) else range(len(population)))
-        self.rows: list[Rows] = []
-        shapes: dict[int, str] = {}
-        for index, name in enumerate(self.names):
-            try:
-                self.rows.append(_read(population[name], dtype, classes))
-                if len(self.rows[index]):
-                    shapes[index] = _row_type(self.rows[index])
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{self.describe([index])}: {error}") from error
-        self.sizes = np.array([len(rows) for rows in self.rows], np.int64)
+    def __init__(self, population: Any, purpose: str, dtype: torch.dtype, classes: bool) -> None:
+        self.purpose, self._dtype, self._has_labels = purpose, dtype, classes
+        self.names: Sequence[Any] = list(population) if isinstance(population, Mapping) else range(len(population))
+        self.sizes = np.zeros(len(self.names), np.int64)
+        """Zero until a client has been read."""
+        self.rows = self._read_first(population)
+        """By index, the clients that are in memory."""
+        self.classes = 0
+        """Where every label must be one of the model's classes, their number."""
+        shapes = {index: self._row_type(index) for index in self.rows if self.sizes[index]}
         if not shapes:
-            raise ValueError(f"no client has any {purpose} rows")
+            raise ValueError(f"no client has any {purpose} rows" + f", of the {len(self.rows)} tried" * self.is_lazy)
         [(self.row_type, _)] = Counter(shapes.values()).most_common(1)
         if odd := [index for index, shape in shapes.items() if shape != self.row_type]:
             raise ValueError(f"{self.describe(odd)}: rows have {shapes[odd[0]]}, but the others' have {self.row_type}")
+        largest = int(self.sizes.argmax())
+        self._largest = largest, self.rows[largest]
+        self.in_memory = all(isinstance(rows, TensorRows) for rows in self.rows.values())
+        self.drifts = any(isinstance(rows, DriftingRows) for rows in self.rows.values())
+
+    @property
+    def has_data(self) -> np.ndarray:
+        """For each client, whether it has rows, or may have."""
+        return self.sizes > 0
+
+    @property
+    def loaded_at_once(self) -> int:
+        """How many clients to `load` at a time, where there is a choice."""
+        return len(self.names)
+
+    def load(self, indices: list[int]) -> np.ndarray:
+        """Have these clients in `rows` until the next call. Returns their sizes."""
+        return self.sizes[indices]
 
     def describe(self, indices: Sequence[int]) -> str:
         return f"{name_clients([self.names[index] for index in indices])} ({self.purpose} data)"
 
     def two_rows(self) -> tuple[int, Tensor, Tensor]:
-        """The largest client, and the smallest batch that BatchNorm takes."""
-        client = int(self.sizes.argmax())
-        return client, *self.rows[client].take(np.arange(2) % self.sizes[client])
+        """The largest client that was read at the start, and the smallest batch that BatchNorm takes."""
+        client, rows = self._largest
+        return client, *rows.take(np.arange(2) % len(rows))
+
+    def _read_first(self, population: Any) -> dict[int, Rows]:
+        return {index: self._read(index, population[name]) for index, name in enumerate(self.names)}
+
+    def _read(self, index: int, data: ClientData) -> Rows:
+        try:
+            rows = read_rows(data, self._dtype, self._has_labels)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.describe([index])}: {error}") from error
+        if not len(rows):
+            rows = TensorRows(torch.empty(0), torch.empty(0))
+        elif isinstance(rows, DriftingRows) and self.purpose == "test":
+            rows = rows.pooled()
+        self.sizes[index] = len(rows)
+        return rows
+
+    def _row_type(self, index: int) -> str:
+        try:
+            return row_type(self.rows[index])
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self.describe([index])}: {error}") from error
 
 
-def _row_type(rows: Rows) -> str:
-    x, y = (rows.x, rows.y) if isinstance(rows, TensorRows) else rows.take(np.arange(1))
-    features, targets = (
-        f"{str(part.dtype).removeprefix('torch.')} of shape {tuple(part.shape[1:])}" for part in (x, y)
-    )
-    return f"features {features} and targets {targets}"
+class _Lazy(Clients):
+    """A sample is checked before the run, and every other client when it is built."""
 
+    is_lazy = True
 
-def _read(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
-    if pair := _stored_pair(data):
-        data = pair
-    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise ValueError(f"expected a pair (x, y) or a Dataset with a length and indexing, not {type(data).__name__}")
-    if isinstance(data, Tensor | np.ndarray | Mapping | str) or (isinstance(data, list | tuple) and len(data) != 2):
-        raise ValueError(f"expected a pair (x, y) or a Dataset, not a {type(data).__name__} of length {len(data)}")
-    if not isinstance(data, list | tuple):
-        return DatasetRows(data, dtype, classes)
-    x, y = _typed(data[0], data[1], dtype, classes)
-    if not (x.ndim and y.ndim and len(x) == len(y)):
-        raise ValueError(
-            f"x and y must have the same number of rows, but have shapes {tuple(x.shape)} and {tuple(y.shape)}"
-        )
-    return TensorRows(x, y)
+    @property
+    def has_data(self) -> np.ndarray:
+        return np.ones(len(self.names), bool)
 
+    @property
+    def loaded_at_once(self) -> int:
+        return _LAZY_AT_ONCE
 
-def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
-    """A list of samples, a `TensorDataset` or a subset of one as tensors, which the compiled path can then read."""
-    if type(data) is TensorDataset:
-        return data.tensors
-    if type(data) is list and all(type(item) is tuple and len(item) == 2 for item in data):
-        columns = zip(*data, strict=True) if data else ((), ())
-        return tuple(_tensor([np.asarray(value) for value in column]) for column in columns)
-    if type(data) is Subset:
-        base, rows = data.dataset, torch.as_tensor(data.indices, dtype=torch.long)
-        while type(base) is Subset:
-            rows = torch.tensor([base.indices[row] for row in rows.tolist()], dtype=torch.long)
-            base = base.dataset
-        if type(base) is TensorDataset:
-            return tuple(tensor[rows] for tensor in base.tensors)
-    return None
+    def load(self, indices: list[int]) -> np.ndarray:
+        self.rows = {}  # the last clients go before the next are built
+        try:
+            self.rows = self._build(indices)
+            for index in indices:
+                self._check(index)
+        except ValueError as error:
+            raise TrainingError(str(error)) from error
+        return self.sizes[indices]
 
+    def _read_first(self, population: Any) -> dict[int, Rows]:
+        self._population = population
+        return self._build(np.linspace(0, len(self.names) - 1, min(_SAMPLED, len(self.names)), dtype=int).tolist())
 
-def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tuple[Tensor, Tensor]:
-    x, y = _tensor(features), _tensor(targets)
-    if classes and y.shape[1:] in ((), (1,)):
-        if y.is_floating_point() and not (y.isfinite() & (y == y.round())).all():
-            raise ValueError("class labels must be whole numbers; for other targets, pass a loss such as F.mse_loss")
-        y = y.flatten().long()
-    if y.dtype != torch.bool:  # as numbers, a mask would index rows
-        y = y.to(dtype) if y.is_floating_point() else y.long()
-    return (x.to(dtype) if x.is_floating_point() else x).contiguous(), y.contiguous()
+    def _build(self, indices: list[int]) -> dict[int, Rows]:
+        """A builder that draws from global generators gives the same client every time, in any process."""
+        built = {}
+        with borrowed_globals():
+            for index in indices:
+                seed_globals(derive(0, self.purpose, index))
+                try:
+                    data = self._population[index]
+                except Exception as error:
+                    cause = f"{type(error).__name__}: {error}"
+                    raise ValueError(f"{self.describe([index])}: cannot be built: {cause}") from error
+                built[index] = self._read(index, data)
+        return built
 
-
-def _tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu().to_dense()
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"features and targets must be numbers, not {array.dtype}")
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    def _check(self, index: int) -> None:
+        rows, who = self.rows[index], self.describe([index])
+        if not len(rows):
+            return
+        if (found := self._row_type(index)) != self.row_type:
+            raise ValueError(f"{who}: rows have {found}, but the others' have {self.row_type}")
+        if self.in_memory and not isinstance(rows, TensorRows):
+            raise ValueError(f"{who}: is a Dataset that computes its rows, but the others are tensors")
+        if self.classes and isinstance(rows, TensorRows):
+            labels = rows.y.numpy()
+            if labels.min() < 0 or labels.max() >= self.classes:
+                raise ValueError(f"{who}: {labels_outside(labels, self.classes)}")

@@ -1,5 +1,6 @@
 """The engine: chooses a path, and shares cohorts among its workers."""
 
+import threading
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from fedweave.engine.compiled.team import CompiledTeam
 from fedweave.engine.general.team import GeneralTeam
 from fedweave.engine.job import Job
 from fedweave.engine.recycler import Recycler
-from fedweave.engine.scoring import SCORE_COLUMNS
+from fedweave.engine.scoring import Scores
 
 Path = Literal["auto", "compiled", "general"]
 
@@ -40,7 +41,7 @@ class Engine:
 
     def train(self, tasks: Sequence[Task]) -> Delivery:
         """The tasks' updates as rows, or only their sum if the method needs no more."""
-        order, chunks = _chunks(self._job.train.sizes[[task.client for task in tasks]])
+        order, chunks = _chunks(np.maximum(self._job.train.load([task.client for task in tasks]), 1))
         tasks, size = [tasks[at] for at in order], self._job.view.size
         reports: list[Report] = [None] * len(tasks)  # type: ignore[list-item]
         matrix = self._memory.take(len(tasks) * size).reshape(-1, size) if self._job.pipeline.keeps_rows else None
@@ -58,18 +59,22 @@ class Engine:
         self._team.rest()
         return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
 
-    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int) -> np.ndarray:
-        """A row of `SCORE_COLUMNS` for each of these test clients, which all have data."""
-        assert self._job.test
-        order, chunks = _chunks(self._job.test.sizes[clients])
-        scores = np.empty((len(clients), SCORE_COLUMNS))
+    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int) -> Scores:
+        """These test clients' scores, which are zero for one that has no rows."""
+        test, scores, adding = self._job.test, Scores.zeros(len(clients), self._job), threading.Lock()
+        assert test
 
-        def score_chunk(lane: int, chunk: slice) -> None:
-            members, own_seed = clients[order[chunk]].tolist(), derive(seed, "chunk", chunk.start)
-            scores[order[chunk]] = self._team.run(lane, lambda worker: worker.evaluate(model, members, own_seed))
+        def score_chunk(lane: int, places: np.ndarray) -> None:
+            members, own_seed = clients[places].tolist(), derive(seed, "chunk", int(places[0]))
+            scores.clients[places], tally = self._team.run(lane, lambda one: one.evaluate(model, members, own_seed))
+            with adding:
+                np.add(scores.classes, tally, out=scores.classes)
 
         with use_cores() as cores:
-            cores.share(score_chunk, chunks, self._team.ready)
+            for first in range(0, len(clients), test.loaded_at_once):
+                sizes = test.load(clients[first : first + test.loaded_at_once].tolist())
+                order, chunks = _chunks(sizes)
+                cores.share(score_chunk, [first + order[chunk] for chunk in chunks], self._team.ready)
         self._team.rest()
         return scores
 
@@ -91,12 +96,12 @@ def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:
 def _chunks(sizes: np.ndarray) -> tuple[np.ndarray, list[slice]]:
     """The clients from largest to smallest, cut into shares of work by their sizes alone.
 
-    The last shares are the smallest, so that the cores finish together.
+    Empty clients are in no share. The last shares are the smallest, so that the cores finish together.
     """
     order = np.argsort(-sizes, kind="stable")
     ends = np.cumsum(sizes[order])
     total, chunks, first, done = int(ends[-1]), [], 0, 0
-    while first < len(sizes):
+    while done < total:
         share = min(total / _CHUNKS, _LARGEST_CHUNK, (total - done) / 4)
         last = int(np.searchsorted(ends, done + share))
         chunks.append(slice(first, last + 1))

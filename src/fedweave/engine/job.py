@@ -1,7 +1,7 @@
 """What every worker is given, checked before any training."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch.nn import functional as F
 from fedweave.core.flat import FlatView
 from fedweave.core.parts import Pipeline
 from fedweave.core.randomness import borrowed_globals, global_state
-from fedweave.engine.clients import Clients, Population, TensorRows
+from fedweave.engine.clients import Clients, Population, read_clients
 from fedweave.engine.rehearsal import Rehearsal, blaming
+from fedweave.engine.rows import TensorRows, labels_outside
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -28,6 +29,8 @@ class Job:
     loss: Loss
     classifies: bool
     """Whether the loss is plain cross-entropy on one valid label per row."""
+    classes: int
+    """How many there are, where each row has one class label; otherwise 0."""
     loss_is_random: bool
     target_size: float
     """A typical client's largest real-valued target, which a model's weights may have to match."""
@@ -45,8 +48,9 @@ def prepare_job(
     dtype = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
     plain = _is_plain_cross_entropy(loss)
     with borrowed_globals(), torch.enable_grad():
-        trained = Clients(train, "train", dtype, plain)
-        tested = None if test is None else Clients(test, "test", dtype, plain)
+        trained = read_clients(train, "train", dtype, plain)
+        pipeline = replace(pipeline, schedule=pipeline.schedule.fitted(trained.has_data))
+        tested = None if test is None else read_clients(test, "test", dtype, plain)
         if tested and tested.row_type != trained.row_type:
             everyone = tested.describe(tested.sizes.nonzero()[0].tolist())
             raise ValueError(f"{everyone}: rows have {tested.row_type}, but training rows have {trained.row_type}")
@@ -63,13 +67,16 @@ def prepare_job(
         rehearsal.check(value, loss)
         hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
         is_random = global_state() != before
-        return Job(model, view, pipeline, trained, tested, loss, classifies, is_random, _target_size(trained, y), hooks)
+        classes, target_size = output.shape[1] if labelled and y.ndim == 1 else 0, _target_size(trained, y)
+        for clients in filter(None, (trained, tested)) if classifies else ():
+            clients.classes = classes
+        return Job(model, view, pipeline, trained, tested, loss, classifies, classes, is_random, target_size, hooks)
 
 
 def _target_size(clients: Clients, sample: Tensor) -> float:
     if not sample.is_floating_point():
         return 0.0
-    stored = [rows.y for rows in clients.rows if isinstance(rows, TensorRows) and len(rows)] or [sample]
+    stored = [rows.y for rows in clients.rows.values() if isinstance(rows, TensorRows) and len(rows)] or [sample]
     return float(torch.stack([y.nan_to_num(0, 0, 0).abs().max() for y in stored]).median())
 
 
@@ -82,7 +89,7 @@ def _is_plain_cross_entropy(loss: Loss) -> bool:
 def _labels_in_range(clients: Clients, output: Tensor, loss: Loss) -> bool:
     """Whether every label is one of the model's classes. Others are refused, unless the loss itself takes them."""
     classes, in_range = output.shape[1], True
-    for index, rows in enumerate(clients.rows):
+    for index, rows in clients.rows.items():
         if not (isinstance(rows, TensorRows) and len(rows)):
             continue
         labels = rows.y.numpy()
@@ -93,9 +100,5 @@ def _labels_in_range(clients: Clients, output: Tensor, loss: Loss) -> bool:
             for part in rows.y.split(64):
                 loss(output[:1].repeat_interleave(len(part), 0), part)
         except (IndexError, RuntimeError) as error:
-            outside = sorted(set(labels[(labels < 0) | (labels >= classes)].tolist()))[:5]
-            raise ValueError(
-                f"{clients.describe([index])}: has labels {outside}, but the model's {classes} outputs "
-                f"stand for the classes 0 to {classes - 1}"
-            ) from error
+            raise ValueError(f"{clients.describe([index])}: {labels_outside(labels, classes)}") from error
     return in_range

@@ -1,8 +1,8 @@
 """A model's loss and right answers on a test client, for any loss."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -24,25 +24,45 @@ _THRESHOLDS = {
 }
 
 
+class Scores(NamedTuple):
+    clients: np.ndarray
+    """A row of `SCORE_COLUMNS` for each client."""
+    classes: np.ndarray
+    """For each of the job's classes, the right answers and the rows, over all these clients."""
+
+    @classmethod
+    def zeros(cls, clients: int, job: Job) -> Self:
+        return cls(np.zeros((clients, SCORE_COLUMNS)), np.zeros((job.classes, 2), np.int64))
+
+
+Predict = Callable[[int, np.ndarray], tuple[Any, Tensor]]
+"""Gives the output and the targets for some of a client's rows."""
+
+
 @torch.no_grad()
-def score_client(job: Job, client: int, predict: Callable[[np.ndarray], tuple[Any, Tensor]]) -> np.ndarray:
-    """`predict` gives the output and the targets for some of the client's rows."""
+def score_clients(job: Job, clients: Sequence[int], predict: Predict) -> Scores:
+    scores = Scores.zeros(len(clients), job)
+    for client, row in zip(clients, scores.clients, strict=True):
+        _score_client(job, client, predict, row, scores.classes)
+    return scores
+
+
+def _score_client(job: Job, client: int, predict: Predict, scores: np.ndarray, tally: np.ndarray) -> None:
     assert job.test
-    size, scores, counted = int(job.test.sizes[client]), np.zeros(SCORE_COLUMNS), 0
+    size, counted = int(job.test.sizes[client]), 0
     try:
         for first in range(0, size, _BATCH):
-            output, target = predict(np.arange(first, min(first + _BATCH, size), dtype=np.int64))
-            answers = _answers(output, target, job.loss)
+            output, target = predict(client, np.arange(first, min(first + _BATCH, size), dtype=np.int64))
+            answers = _answers(output, target, job.loss, tally)
             if answers is None or answers[1]:  # the mean over no answers is NaN
                 scores += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
                 counted += len(target)
     except Exception as error:
         raise TrainingError(f"{job.test.describe([client])}: {type(error).__name__}: {error}") from error
     scores[0] = scores[0] * (size / counted) if counted else math.nan
-    return scores
 
 
-def _answers(output: Any, target: Tensor, loss: Loss) -> tuple[int, int] | None:
+def _answers(output: Any, target: Tensor, loss: Loss, tally: np.ndarray) -> tuple[int, int] | None:
     """The right answers and those asked for, or `None` where the output does not choose among classes."""
     if not isinstance(output, Tensor):
         return None
@@ -57,6 +77,8 @@ def _answers(output: Any, target: Tensor, loss: Loss) -> tuple[int, int] | None:
     if labels.ndim > 1:
         asked &= _unpadded(output, target, loss, axis).numpy()
     right = asked & (values.argmax(axis) == labels) & ~np.isnan(values.max(axis))
+    if len(tally):
+        np.add.at(tally, labels[asked].astype(np.int64), np.stack([right[asked], asked[asked]], 1))
     return int(np.count_nonzero(right)), int(np.count_nonzero(asked))
 
 

@@ -13,9 +13,10 @@ from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.core.randomness import Shuffler, generator
-from fedweave.core.workspace import Batch, Vector, Workspace
-from fedweave.engine.clients import Rows
+from fedweave.core.workspace import Batch, Vector, Workspace, cut_into_batches
 from fedweave.engine.job import Job
+from fedweave.engine.rows import Rows, in_parts
+from fedweave.engine.scoring import Scores
 
 TURN_COLUMNS = 3
 LOSS, _RIGHT_ANSWERS, LENGTH = range(TURN_COLUMNS)
@@ -29,8 +30,7 @@ class Trainer(Protocol):
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
         """Fill `out` with the updates: a matrix gets one per row, a vector their weighted sum."""
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
-        """A row of `scoring.SCORE_COLUMNS` for each test client."""
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores: ...
 
 
 class Worker(Workspace):
@@ -59,33 +59,38 @@ class Worker(Workspace):
         self.measures = np.zeros((len(tasks), TURN_COLUMNS))
         for self.turn, task in enumerate(tasks):
             report = self._run_program(task)
-            limit = self._limit if _buffers_are_usable(report, task) else -1.0
+            limit = self._limit if self._size and _buffers_are_usable(report, task) else -1.0
             if summing:
                 self.deliver(out, self.job.pipeline.summing_weight(task, report), self.turn == 0, limit)
             else:
                 self.deliver(out[self.turn], 1.0, True, limit)
             self._held = task.start
-            turns.append((task, report, limit, self._rows_seen))
+            turns.append((report, limit, self._rows_seen, self.rows))  # queued operations may still read those rows
         self.settle()
         reports = []
-        for (task, report, limit, rows), (loss, _, length) in zip(turns, self.measures.tolist(), strict=True):
-            report.loss = loss / max(rows, 1)
-            reports.append(report if length <= limit else Report(task.number, self._why_unusable(task)))
+        for (report, limit, seen, rows), (loss, _, length) in zip(turns, self.measures.tolist(), strict=True):
+            report.loss = loss / max(seen, 1)
+            reports.append(report if length <= limit else Report(report.number, _why_unusable(rows)))
         return reports
 
     def _run_program(self, task: Task) -> Report:
         self.begin(task)
+        pipeline, state = self.job.pipeline, task.state
         try:
-            state = self.job.pipeline.local(self, task.state)
+            if self._size:  # a lazily built client may prove to be empty
+                state = pipeline.local(self, state)
+                if pipeline.upload:
+                    pipeline.upload(self)
         except Exception as error:
             who = self.job.train.describe([task.client])
             raise TrainingError(f"round {task.version + 1}, {who}: {type(error).__name__}: {error}") from error
         effective_steps = max(self.steps, 1) if self.effective_steps is None else self.effective_steps
-        return Report(task.number, None, 0.0, self.steps, effective_steps, self.changed_buffers(), state)
+        return Report(task.number, None, self._size, 0.0, self.steps, effective_steps, self.changed_buffers(), state)
 
     def begin(self, task: Task) -> None:
         self.task, self.client, self.version = task, task.client, task.version
-        self.rows, self._size = self.job.train.rows[task.client], int(self.job.train.sizes[task.client])
+        self.rows = self.job.train.rows[task.client].at(task.version)
+        self._size = int(self.job.train.sizes[task.client])
         self.steps, self.effective_steps, self.orders = 0, None, []
         self._vectors_in_use, self._rows_seen = 2, 0
         self._shuffler.restart(task.seed)
@@ -101,24 +106,13 @@ class Worker(Workspace):
             self._limit = _DIVERGED * max(1.0, length, self.job.target_size)
         self._held = None
 
-    def _why_unusable(self, task: Task) -> str:
-        rows = self.job.train.rows[task.client]
-        for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
-            if not all(values.isfinite().all() for values in rows.take(part)):
-                return "NaN or infinite values in the data"
-        return "training diverged"
-
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
-        if size is not None and size < 1:
-            raise ValueError(f"the batch size must be at least 1, not {size}")
-        rows = self._size
-        size = size or rows
         for _ in range(epochs):
             epoch = len(self.orders)
-            self.orders.append(self._shuffler.permutation(rows))
-            for first in range(0, rows, size):
+            self.orders.append(self._shuffler.permutation(self._size))
+            for batch in cut_into_batches(epoch, self._size, size):
                 self.steps += 1
-                yield Batch(epoch, first, min(size, rows - first))
+                yield batch
 
     def descend(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         if self.cancelled:
@@ -195,7 +189,14 @@ class Worker(Workspace):
         """
 
     @abstractmethod
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray: ...
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores: ...
+
+
+def _why_unusable(rows: Rows) -> str:
+    if not len(rows):
+        return "no rows"
+    finite = all(values.isfinite().all() for part in in_parts(rows) for values in part)
+    return "training diverged" if finite else "NaN or infinite values in the data"
 
 
 def _buffers_are_usable(report: Report, task: Task) -> bool:

@@ -2,7 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from fedweave.core.parts import LocalProgram, Pipeline, Rule, Schedule, ServerOptimizer, Stage
+from fedweave.core.parts import LocalProgram, Pipeline, Rule, Schedule, ServerOptimizer, Stage, Upload
 from fedweave.core.settings import Settings
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.optimizers import ServerSgd
@@ -15,6 +15,7 @@ class Method(Settings):
 
     schedule: Schedule = Field(default_factory=Sync)
     local: LocalProgram = Field(default_factory=LocalSgd)
+    upload: Upload | None = None
     stages: tuple[Stage, ...] = ()
     rule: Rule = Field(default_factory=Mean)
     server: ServerOptimizer | None = None
@@ -29,4 +30,4 @@ class Method(Settings):
 
     def pipeline(self) -> Pipeline:
         server = self.server or ServerSgd(lr=self.rule.server_lr)
-        return Pipeline(self.schedule, self.local, self.stages, self.rule, server)
+        return Pipeline(self.schedule, self.local, self.stages, self.rule, server, self.upload)

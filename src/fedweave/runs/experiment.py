@@ -4,14 +4,17 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from fedweave.core.settings import Part
+from fedweave.data.drift import Drift
 from fedweave.data.partitions import Dirichlet, Partition
 from fedweave.data.sources import DataSettings
 from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
+from fedweave.methods.sparsify import Sparsify
 from fedweave.models.architecture import Architecture
 from fedweave.models.catalogue import MODELS
 from fedweave.runs.tables import Table, differences, flattened, merged
-from fedweave.runtimes.simulator import RunSettings
+from fedweave.runtimes.settings import RunSettings
 
 _DEFAULT_MODEL = "mlp"
 
@@ -41,6 +44,7 @@ class Experiment(RunSettings):
 
     data: DataSettings = Field(default_factory=DataSettings)
     partition: Partition | None = None
+    drift: Drift | None = None
     model: Architecture = Field(default_factory=MODELS[_DEFAULT_MODEL])
     method: PresetMethod = Field(default_factory=lambda: PresetMethod(**_filled({})))
 
@@ -55,7 +59,8 @@ def with_kinds(table: Table) -> Table:
     table = _kinds_added(table, {"partition": Dirichlet.kind, "model": _DEFAULT_MODEL})
     if isinstance(method := table.get("method"), dict):
         parts = vars(_preset_of(method).pipeline())
-        table["method"] = _kinds_added(method, {key: part.kind for key, part in parts.items() if key != "stages"})
+        kinds = {key: part.kind for key, part in parts.items() if isinstance(part, Part)}
+        table["method"] = _kinds_added(method, {"upload": Sparsify.kind} | kinds)
     return table
 
 

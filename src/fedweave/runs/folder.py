@@ -31,10 +31,10 @@ def require_unused(folder: Path) -> None:
 class RunFolder:
     """A folder that this run alone has claimed."""
 
-    def __init__(self, folder: Path | None, experiment: Experiment, data: Federation) -> None:
+    def __init__(self, folder: Path | None, experiment: Experiment, data: Federation, name: str) -> None:
         self._experiment = experiment
         try:
-            self.path = folder or _new_folder(experiment.method.preset)
+            self.path = folder or _new_folder(name)
             require_unused(self.path)
             self.path.mkdir(parents=True, exist_ok=True)
             with (self.path / "experiment.toml").open("xb") as file:  # of two runs that got this far, one fails here
@@ -47,23 +47,25 @@ class RunFolder:
 
     def save(self, result: Result, status: str) -> None:
         """The summary comes last, so the other files are whole if it is there."""
-        self._write_csv("history.csv", result.history)  # before the model, in case the disk fills
-        self._write_csv("clients.csv", result.clients)
+        self.write_csv("history.csv", result.history)  # before the model, in case the disk fills
+        self.write_csv("clients.csv", result.clients)
         tensors = {name: tensor.contiguous().clone() for name, tensor in result.model.state_dict().items()}
-        self._write("model.safetensors", safetensors.torch.save(tensors))
+        self.write("model.safetensors", safetensors.torch.save(tensors))
         summary = {"format_version": FORMAT_VERSION, "fedweave": version("fedweave"), "status": status}
         self._write_json("summary.json", summary | {"method": self._experiment.method.preset} | _figures(result))
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
-        self._write(name, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
+        self.write(name, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
 
-    def _write_csv(self, name: str, table: pl.DataFrame) -> None:
+    def write_csv(self, name: str, table: pl.DataFrame) -> None:
         as_text = pl.col(pl.String).str.replace(_STARTS_A_FORMULA, "'$1")
-        self._write(name, table.with_columns(as_text).write_csv().encode())
+        self.write(name, table.with_columns(as_text).write_csv().encode())
 
-    def _write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes, private: bool = False) -> None:
+        """A private file is never readable by anyone but its owner."""
         draft = self.path / f"{name}.part"
         try:
+            draft.touch(0o600 if private else 0o666, exist_ok=False)
             draft.write_bytes(content)
             draft.replace(self.path / name)
         except OSError as error:
@@ -77,14 +79,16 @@ def _figures(result: Result) -> dict[str, Any]:
         "round": last.get("round", 0),
         **{name: last.get(name) for name in METRICS},
         "seconds": result.history["seconds"].sum() if last else 0.0,
+        **{name: last.get(name, 0) for name in ("virtual_time", "trips", "bytes_sent")},
+        "unfinished_trips": result.unfinished,
         "failed_updates": len(result.failures),
         "engine": result.engine.path,
         "epsilon": result.epsilon,
     }
 
 
-def _new_folder(method: str) -> Path:
-    name = f"{datetime.now():%Y%m%d-%H%M%S}-{method}"
+def _new_folder(ending: str) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{ending}"
     _DEFAULT_PARENT.mkdir(exist_ok=True)
     for attempt in count(1):
         folder = _DEFAULT_PARENT / (name if attempt == 1 else f"{name}-{attempt}")

@@ -9,17 +9,24 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedweave.data.sources import DIGITS
+from fedweave.data.sources import absolute
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.runs.experiment import Experiment, with_kinds
 from fedweave.runs.explaining import explain
-from fedweave.runs.tables import Table, differences, merged
+from fedweave.runs.tables import FAMILIES, Table, differences, merged
 
 _LARGEST_FILE = 1 << 20
 _DEEPEST = 16
 _SHORTHANDS = {
-    0: {"data": "path", "partition": "kind", "model": "kind", "method": "preset"},
-    1: {"schedule": "kind", "local": "kind", "rule": "kind", "server": "kind"},
+    0: {
+        "data": "path",
+        "drift": "path",
+        "partition": "kind",
+        "model": "kind",
+        "method": "preset",
+        "clock": "durations",
+    },
+    1: dict.fromkeys(FAMILIES, "kind"),
 }
 """By depth, the tables that a bare word can stand for, and the key that it sets."""
 
@@ -41,9 +48,9 @@ def _read_file(file: Path) -> Table:
         table = with_kinds(_tidied(_parse(file)))
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
-    data = table.get("data")
-    if isinstance(data, dict) and isinstance(path := data.get("path"), str) and path.lower() not in (DIGITS, ""):
-        data["path"] = str(file.parent.absolute() / Path(path).expanduser())
+    for source in (table.get("data"), table.get("drift")):
+        if isinstance(source, dict) and isinstance(path := source.get("path"), str) and path:
+            source["path"] = absolute(path, file.parent)
     return table
 
 

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer
+from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Upload
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.models.architecture import Architecture
 
 Table = dict[str, Any]
 
-_FAMILIES: dict[str, type[Part]] = {
+FAMILIES: dict[str, type[Part]] = {
     "partition": Partition,
     "model": Architecture,
     "schedule": Schedule,
     "local": LocalProgram,
+    "upload": Upload,
     "rule": Rule,
     "server": ServerOptimizer,
 }
@@ -53,9 +54,9 @@ def flattened(table: Table, prefix: str = "") -> Table:
 
 def _carried(key: str, old: Table, new: Table) -> Table:
     """Another kind of part keeps the settings that both have, except the rate: one that suits SGD ruins Adam."""
-    if not (key in _FAMILIES and "kind" in old and "kind" in new):
+    if not (key in FAMILIES and "kind" in old and "kind" in new):
         return old
-    before, after = (_FAMILIES[key].of_kind(table["kind"]) for table in (old, new))
+    before, after = (FAMILIES[key].of_kind(table["kind"]) for table in (old, new))
     if before is after:
         return old
     shared = [(name, field.annotation) for name, field in after.model_fields.items() if name != "lr"]

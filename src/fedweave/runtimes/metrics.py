@@ -2,21 +2,27 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from fedweave.core.flat import Snapshot
+from fedweave.core.parts import Upload
 from fedweave.core.server import Failure
 from fedweave.engine.clients import Clients
 
 METRICS = ("accuracy", "accuracy_std", "accuracy_worst10", "test_loss")
 
+_INDEX_BYTES = 4
 _CLIENT_COLUMNS = {
     "train_rows": pl.Int64,
     "test_rows": pl.Int64,
     "accuracy": pl.Float64,
     "test_loss": pl.Float64,
+    "slowness": pl.Float64,
+    "updates": pl.Int64,
     "failed_updates": pl.Int64,
     "last_failure": pl.String,
 }
@@ -49,12 +55,32 @@ def summarise(losses: np.ndarray, accuracies: np.ndarray) -> dict[str, float | N
     return figures
 
 
-def client_table(train: Clients, test: Clients | None, scored: Scored | None, failures: list[Failure]) -> pl.DataFrame:
-    """A row for every client that has training or test data."""
-    rows: dict[Any, dict[str, Any]] = defaultdict(lambda: {"train_rows": 0, "test_rows": 0, "failed_updates": 0})
-    for clients in filter(None, (train, test)):
-        for name, size in zip(clients.names, clients.sizes.tolist(), strict=True):
-            rows[name][f"{clients.purpose}_rows"] = size
+def trip_bytes(model: Snapshot, upload: Upload | None) -> tuple[int, int]:
+    """The payload of one download and of one upload. A sparse update also needs the places of its values."""
+    weights = model.weights
+    buffers = sum(buffer.nbytes for buffer in model.buffers.values() if buffer.is_floating_point())
+    sent = upload.values_sent(len(weights)) if upload else len(weights)
+    places = min(_INDEX_BYTES * sent, math.ceil(len(weights) / 8))  # as a list, or as a bit for each value
+    return weights.nbytes + buffers, min(weights.nbytes, sent * weights.element_size() + places) + buffers
+
+
+def client_table(
+    train: Clients,
+    test: Clients | None,
+    scored: Scored | None,
+    failures: list[Failure],
+    slowness: np.ndarray,
+    updates: Mapping[int, int],
+) -> pl.DataFrame:
+    """A row for every client that has training or test data; of a lazy population, for those that were built."""
+    counts = dict.fromkeys(("train_rows", "test_rows", "updates", "failed_updates"), 0)
+    rows: dict[Any, dict[str, Any]] = defaultdict(counts.copy)
+    for client in _listed(train):
+        own = {"train_rows": train.sizes.item(client), "slowness": slowness.item(client)}
+        rows[train.names[client]] |= own | {"updates": updates.get(client, 0)}
+    if test:
+        for client in _listed(test):
+            rows[test.names[client]]["test_rows"] = test.sizes.item(client)
     if test and scored:
         for client, loss, accuracy in zip(*(column.tolist() for column in scored), strict=True):
             rows[test.names[client]] |= {"accuracy": accuracy, "test_loss": loss}
@@ -64,3 +90,7 @@ def client_table(train: Clients, test: Clients | None, scored: Scored | None, fa
     names = list(rows) if all(type(name) is int for name in rows) else list(map(str, rows))
     table = pl.DataFrame(list(rows.values()), schema=_CLIENT_COLUMNS).fill_nan(None)
     return table.insert_column(0, pl.Series("client", names))
+
+
+def _listed(clients: Clients) -> Sequence[int]:
+    return np.flatnonzero(clients.sizes).tolist() if clients.is_lazy else range(len(clients.names))

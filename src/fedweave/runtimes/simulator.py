@@ -1,51 +1,37 @@
-"""The simulator: drives the server with the engine, on one machine."""
+"""The simulator: drives the server with the engine and a virtual clock, on one machine."""
 
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
-from pydantic import Field
 from torch import nn
 
 from fedweave.core.cores import available_cores, use_cores
-from fedweave.core.errors import ClientWarning, TrainingError, name_clients
+from fedweave.core.errors import TrainingError
 from fedweave.core.flat import copy_model
-from fedweave.core.randomness import derive, generator
+from fedweave.core.parts import Need
 from fedweave.core.server import Failure, Server, Step
-from fedweave.core.settings import Settings
 from fedweave.engine.clients import Population
 from fedweave.engine.engine import Choice, Engine, Path
 from fedweave.engine.job import Loss, prepare_job
+from fedweave.engine.replay.model import ModelReplay
 from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
-from fedweave.runtimes.metrics import METRICS, Scored, client_table, per_client, summarise
+from fedweave.runtimes.clock import Clock
+from fedweave.runtimes.evaluation import CLASS_COLUMN, Evaluation
+from fedweave.runtimes.metrics import client_table, trip_bytes
+from fedweave.runtimes.setbacks import Setbacks, warn
+from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.timeline import Timeline
 
 Round = dict[str, Any]
 """One row of the history."""
-
-_FAILURES_IN_A_ROW = 10  # distinct clients; with small cohorts, a round may fail by bad luck alone
-
-
-class RunSettings(Settings):
-    """How long a simulation runs, and how it is measured."""
-
-    rounds: int = Field(default=100, ge=1, description="Server steps.")
-    seed: int = Field(
-        default=0, ge=0, lt=2**63, description="Fixes cohorts, shuffles, dropout and, in a file, split and weights."
-    )
-    eval_every: int = Field(default=1, ge=1, description="Evaluate every this many rounds, and after the last.")
-    eval_clients: int | None = Field(
-        default=None, ge=1, description="Evaluate a fixed sample of this many clients, but all after the last round."
-    )
-    workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
-    engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
 
 
 @dataclass(frozen=True)
@@ -59,6 +45,8 @@ class Result:
     failures: list[Failure]
     """The updates that were left out."""
     engine: Choice
+    unfinished: int
+    """The trips that were still in flight, or waiting in the buffer, at the end."""
     epsilon: float | None = None
     """The privacy spent, or `None` for a run that is not private."""
 
@@ -72,8 +60,10 @@ def simulate(
     rounds: int = 100,
     seed: int = 0,
     loss: Loss | None = None,
+    clock: Clock | None = None,
     eval_every: int = 1,
     eval_clients: int | None = None,
+    target_accuracy: float | None = None,
     workers: int | None = None,
     engine: Path = "auto",
     on_round: Callable[[Round], None] | None = None,
@@ -82,17 +72,26 @@ def simulate(
 
     Args:
         train, test: one entry per client, each an `(x, y)` pair or a torch `Dataset`. A dict names its clients.
+            The entries of `LazyClients`, or of another sequence that is no list or tuple, are read as needed.
         method: a `Method`, or a preset's name.
         loss: any function of (output, target) that returns the batch's mean. Default: cross-entropy.
+        clock: how long clients take. Default: half-normal durations, and no client slower than another.
         on_round: called with each new row of the history.
-        rounds, seed, eval_every, eval_clients, workers, engine: see `RunSettings`.
+        rounds, seed, eval_every, eval_clients, target_accuracy, workers, engine: see `RunSettings`.
 
     Raises:
         ValueError: a setting or a client's data is refused, before any training.
         TrainingError: every client fails, or the model, loss or data raises an error.
     """
     settings = RunSettings(
-        rounds=rounds, seed=seed, eval_every=eval_every, eval_clients=eval_clients, workers=workers, engine=engine
+        rounds=rounds,
+        seed=seed,
+        clock=Clock() if clock is None else clock,
+        eval_every=eval_every,
+        eval_clients=eval_clients,
+        target_accuracy=target_accuracy,
+        workers=workers,
+        engine=engine,
     )
     simulation = Simulation(model, train, test, method, settings, loss)
     simulation.run(on_round)
@@ -110,35 +109,38 @@ class Simulation:
         method: Method | str,
         settings: RunSettings,
         loss: Loss | None = None,
+        classes: Sequence[object] | None = None,
     ) -> None:
+        """`classes` names the labels 0, 1, ... for the clock and the history."""
         if not isinstance(method, Method | str):
             raise ValueError(f"method must be a Method or a preset's name, not {method!r}")
-        pipeline = (preset(method) if isinstance(method, str) else method).pipeline()
-        self._settings = settings
-        self.workers = settings.workers or available_cores()
-        with _plain_torch(), use_cores(1):
-            self._job = job = prepare_job(model, pipeline, train, test, loss)
-            self._engine = Engine(job, settings.engine)
-            self._server = Server(pipeline, job.view.read(model), job.view.groups, job.train.sizes, settings.seed)
+        if settings.target_accuracy and test is None:
+            raise ValueError("target_accuracy needs test data")
+        method = preset(method) if isinstance(method, str) else method
+        self._settings, self.workers = settings, settings.workers or available_cores()
+        with plain_torch(), use_cores(1):
+            self._job = job = prepare_job(model, method.pipeline(), train, test, loss)
+            self.schedule, classes = job.pipeline.schedule, classes or range(job.classes)
+            self.late = settings.clock.late.holders(job.train, classes) if settings.clock.late else []
+            self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
+            replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
+            self._engine, self._model = Engine(job, settings.engine), job.view.read(model)
+        self._server = Server(
+            job.pipeline, self._model, job.view.groups, job.train.has_data, settings.seed, self._slowness, replay
+        )
+        self._timeline, self._setbacks = Timeline(settings.clock, self._slowness, settings.seed), Setbacks(job.train)
+        self._evaluation = job.test and Evaluation(self._engine, job.test, classes, settings)
+        self._trip_bytes = trip_bytes(self._model, job.pipeline.upload)
+        self._updates_used: Counter[int] = Counter()
         self.engine = self._engine.choice
         self.history: list[Round] = []
-        self._model = self._server.state.model
-        self._failures: list[Failure] = []
-        self._failing: dict[int, Failure] = {}
-        self._scored: Scored | None = None
-        self._unscorable: set[int] = set()
         for clients in (job.train, job.test):
-            if clients and (empty := np.flatnonzero(clients.sizes == 0).tolist()):
-                _warn(f"{clients.describe(empty)}: no rows, so skipped")
-        self._tested = self._sampled = np.flatnonzero(job.test.sizes if job.test else [])
-        if settings.eval_clients:
-            self._sampled = np.sort(
-                generator(settings.seed, "tested").permutation(self._tested)[: settings.eval_clients]
-            )
+            if clients and (empty := np.flatnonzero(~clients.has_data).tolist()):
+                warn(f"{clients.describe(empty)}: no rows, so skipped")
 
     def run(self, on_round: Callable[[Round], None] | None = None) -> None:
-        with _plain_torch(), use_cores(self.workers), closing(self._engine):
-            while len(self.history) < self._settings.rounds:
+        with plain_torch(), use_cores(self.workers), closing(self._engine):
+            while not self._is_over():
                 row = self._round()
                 self.history.append(row)
                 self._model = self._server.state.model
@@ -147,62 +149,62 @@ class Simulation:
 
     def result(self) -> Result:
         job, model = self._job, copy_model(self._job.model)
+        state, failures = self._server.state, self._setbacks.failures
         job.view.write(self._model, model)
         history = pl.DataFrame(self.history or {"round": [], "seconds": []}, infer_schema_length=None)
         history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
-        clients = client_table(job.train, job.test, self._scored, self._failures)
-        return Result(model, history, clients, self._failures, self.engine)
+        history = history.select(sorted(history.columns, key=lambda name: name.startswith(CLASS_COLUMN)))
+        scored = self._evaluation.latest if self._evaluation else None
+        clients = client_table(job.train, job.test, scored, failures, self._slowness, self._updates_used)
+        return Result(model, history, clients, failures, self.engine, len(state.in_flight) + len(state.buffered))
+
+    def _is_over(self) -> bool:
+        target, accuracy = self._settings.target_accuracy, self.history[-1].get("accuracy") if self.history else None
+        return len(self.history) >= self._settings.rounds or bool(target and accuracy and accuracy >= target)
 
     def _round(self) -> Round:
         start, server = time.perf_counter(), self._server
-        while not server.ready:
-            if not (tasks := server.dispatch()):
-                raise TrainingError(f"round {len(self.history) + 1}: the schedule starts no client and is not ready")
-            server.receive(self._engine.train(tasks))
+        self._fill_buffer()
+        while tasks := server.awaited:  # clients train only now, all together, and never if they are cancelled
+            self._setbacks.trained(len(tasks), server.receive(self._engine.train(tasks)))
+            self._fill_buffer()
         step = server.step()
-        self._note_failures(step)
-        figures = {"clients": len(step.clients), "failed": len(step.failures)} | step.figures
-        tested = self._evaluate(step.round) if self._job.test else {}
-        return {"round": step.round, "seconds": time.perf_counter() - start} | tested | figures
+        self._timeline.after_step(step.round, server.state.in_flight)
+        self._setbacks.stepped(step, step.round == self._settings.rounds)
+        self._updates_used.update(task.client for task in step.tasks)
+        tested = self._evaluation(server.state.model, step.round) if self._evaluation else {}
+        return {"round": step.round, "seconds": time.perf_counter() - start} | tested | self._figures(step)
 
-    def _note_failures(self, step: Step) -> None:
-        self._failures += step.failures
-        self._failing = {} if step.clients else self._failing | {failure.client: failure for failure in step.failures}
-        hopeless = len(self._failing) >= min(_FAILURES_IN_A_ROW, int(np.count_nonzero(self._job.train.sizes)))
-        untrained = step.round == self._settings.rounds and not any(row["clients"] for row in self.history)
-        if self._failing and (hopeless or untrained):
-            causes = "; ".join(self._causes(list(self._failing.values())))
-            advice = ". Lower the learning rates, or standardise the features" if "diverged" in causes else ""
-            raise TrainingError(f"round {step.round}: every client failed: {causes}{advice}")
-        for cause in self._causes(step.failures):
-            _warn(f"round {step.round}: left out {cause}")
+    def _fill_buffer(self) -> None:
+        """Let virtual time pass until the server is ready."""
+        server, timeline, round_ = self._server, self._timeline, len(self.history) + 1
+        while not server.ready:
+            timeline.start(server.dispatch())
+            if timeline:
+                number, returned = timeline.advance()
+                if number in server.state.in_flight:
+                    (server.arrive if returned else server.lose)(number)
+                    self._setbacks.ended(returned, round_)
+            elif not server.ready:
+                raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
 
-    def _causes(self, failures: list[Failure]) -> Iterator[str]:
-        ordered = sorted(failures, key=lambda failure: (failure.reason, failure.client))
-        for reason, same in groupby(ordered, key=lambda failure: failure.reason):
-            yield f"{name_clients([self._job.train.names[failure.client] for failure in same])} ({reason})"
-
-    def _evaluate(self, round_: int) -> dict[str, float | None]:
-        settings, test = self._settings, self._job.test
-        assert test
-        if round_ % settings.eval_every and round_ < settings.rounds:
-            return dict.fromkeys(METRICS)
-        clients = self._tested if round_ == settings.rounds else self._sampled
-        scores = self._engine.evaluate(self._server.state.model, clients, derive(settings.seed, "test", round_))
-        losses, accuracies = per_client(scores, test.sizes[clients])
-        if new := sorted(set(clients[~np.isfinite(losses)].tolist()) - self._unscorable):
-            _warn(f"round {round_}, {test.describe(new)}: the loss is not finite, and is left out of test_loss")
-            self._unscorable.update(new)
-        self._scored = Scored(clients, losses, accuracies)
-        return summarise(losses, accuracies)
+    def _figures(self, step: Step) -> Round:
+        state, (down, up), staleness = self._server.state, self._trip_bytes, [task.staleness for task in step.tasks]
+        return {
+            "clients": len(step.tasks),
+            "failed": len(step.failures),
+            "lost": step.lost,
+            "discarded": step.discarded,
+            "virtual_time": self._timeline.now,
+            "trips": state.trips,
+            "bytes_sent": state.trips * down + state.uploads * up,
+            "staleness": sum(staleness) / len(staleness) if staleness else None,
+            "staleness_max": max(staleness, default=None),
+        } | step.figures
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """The caller's modes hold for its own thread alone, so they would make results depend on who trains a client."""
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ClientWarning, stacklevel=2)

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from fedweave.core.flat import FlatView, copy_model
 from fedweave.core.randomness import borrowed_globals
-from fedweave.engine.clients import TensorRows
 from fedweave.engine.compiled.assembly import Region
 from fedweave.engine.compiled.builder import Unsupported, require
 from fedweave.engine.compiled.layers.elementwise import DROPOUTS
@@ -29,7 +28,7 @@ _TRIES = 3
 def compile_job(job: Job) -> Plans:
     """Raises `Unsupported`, with the reason, where the job must take the general path."""
     populations = [clients for clients in (job.train, job.test) if clients]
-    in_memory = all(isinstance(rows, TensorRows) for clients in populations for rows in clients.rows)
+    in_memory = all(clients.in_memory for clients in populations)
     require(in_memory, "the data is a Dataset that computes its rows")
     _, x, _ = job.train.two_rows()
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")

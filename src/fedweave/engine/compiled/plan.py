@@ -61,6 +61,8 @@ class Plan:
             order=Operand(Register.ORDER),
             factor=Operand(Register.SCALE),
             result=Operand(Register.RESULT),
+            tallies=int(not self._builder.training),
+            tally=Operand(Register.INTO),  # evaluation changes no vector
         )
         return Program([*self._builder.forward, loss, *self._builder.backward])
 

@@ -15,12 +15,14 @@ _LONGEST = 64  # frames; Ctrl-C is noticed only between runs
 class Tape:
     """Queues frames, so that a client's whole turn takes one release of the GIL.
 
-    Frames hold bare addresses: the caller keeps that memory alive until `flush`.
+    Frames hold bare addresses: the caller keeps that memory alive until `flush`. The tape keeps the programs, since
+    two threads that race to fill a cache get one each, and the cache holds only one.
     """
 
     def __init__(self) -> None:
         self.eager = False
         self._frames: list[bytes] = []
+        self._programs: list[Program] = []
         self._run = frame_runner()
 
     def add(
@@ -41,6 +43,7 @@ class Tape:
         if not program.instructions:
             return
         address = program.address
+        self._programs.append(program)
         self._frames.append(
             FRAME.pack(address, arena, weights, into, inputs, labels, order, rows, seed, result, scale, other_scale)
         )
@@ -51,9 +54,10 @@ class Tape:
         if self._frames:
             frames, self._frames = self._frames, []
             self._run(b"".join(frames), len(frames))
+            self._programs = []
 
     def discard(self) -> None:
-        self._frames = []
+        self._frames, self._programs = [], []
 
 
 class Arena:

@@ -11,14 +11,14 @@ from torch import Tensor
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.core.workspace import Batch, Vector
-from fedweave.engine.clients import Rows, TensorRows
 from fedweave.engine.compiled.assembly import Operand, Program, instruction
 from fedweave.engine.compiled.plan import Plan
 from fedweave.engine.compiled.tape import Arena, Tape
 from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
-from fedweave.engine.scoring import SCORE_COLUMNS, score_client
+from fedweave.engine.rows import Rows, TensorRows
+from fedweave.engine.scoring import Scores, score_clients
 from fedweave.engine.worker import LENGTH, TURN_COLUMNS, Worker
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
@@ -188,7 +188,7 @@ class CompiledWorker(Worker):
         assert self._test_plan
         return Arena(self._test_plan)
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
         assert self._test_plan
         weights, tape = self._address(model.weights), self._tape
         tape.eager, self._seed = False, seed
@@ -196,24 +196,24 @@ class CompiledWorker(Worker):
             tape.add(self._test_plan.prepare, self._test_arena.address, weights)
             if self.job.classifies:
                 return self._classify(weights, clients)
-            return np.stack([score_client(self.job, one, partial(self._predict, weights, one)) for one in clients])
+            return score_clients(self.job, clients, partial(self._predict, weights))
         finally:
             tape.discard()
 
-    def _classify(self, weights: int, clients: Sequence[int]) -> np.ndarray:
+    def _classify(self, weights: int, clients: Sequence[int]) -> Scores:
         plan, test, arena = self._test_plan, self.job.test, self._test_arena.address
         assert plan and test
         sizes = test.sizes[clients]
-        scores, in_order = np.zeros((len(clients), SCORE_COLUMNS)), np.arange(sizes.max(), dtype=np.int64)
-        order, results = in_order.ctypes.data, scores.ctypes.data
+        scores, in_order = Scores.zeros(len(clients), self.job), np.arange(sizes.max(), dtype=np.int64)
+        order, results, tally = in_order.ctypes.data, scores.clients.ctypes.data, scores.classes.ctypes.data
         for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
-            (x, y), result = _addresses(test.rows[client]), results + at * scores.strides[0]
+            (x, y), result = _addresses(test.rows[client]), results + at * scores.clients.strides[0]
             for first, rows in _passes(size, plan.capacity):
                 self._tape.add(
-                    plan.classify, arena, weights, 0, x, y, order + 8 * first, rows, self._next_seed(), result
+                    plan.classify, arena, weights, tally, x, y, order + 8 * first, rows, self._next_seed(), result
                 )
         self._tape.flush()
-        scores[:, 2] = sizes
+        scores.clients[:, 2] = sizes
         return scores
 
     def _predict(self, weights: int, client: int, chosen: np.ndarray) -> tuple[Tensor, Tensor]:

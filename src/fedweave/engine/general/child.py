@@ -8,7 +8,6 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 import torch
 from loky.backend import get_context
 from torch import Tensor
@@ -18,6 +17,7 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
+from fedweave.engine.scoring import Scores
 
 
 class ChildFailed(Exception):
@@ -50,7 +50,7 @@ class Child:
         keyed = [replace(task, start=id(task.start)) for task in tasks]  # type: ignore[arg-type]
         return self._exchange((self._new([task.start for task in tasks]), "train", keyed, out.shape), out)
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
         return self._exchange((self._new([model]), "evaluate", id(model), clients, seed))
 
     def close(self) -> None:
@@ -101,10 +101,13 @@ def _answer(pipe: Connection, worker: GeneralWorker) -> None:
         models = {key: model or models[key] for key, model in sent.items()}
         if action == "train":
             tasks, shape = arguments
+            worker.job.train.load([task.client for task in tasks])
             out = torch.empty(shape, dtype=worker.job.view.dtype)
             reports = worker.train([replace(task, start=models[task.start]) for task in tasks], out)
             pipe.send_bytes(dumps((None, reports)))
             pipe.send_bytes(out.view(-1).numpy().data)
         else:
             key, clients, seed = arguments
+            assert worker.job.test
+            worker.job.test.load(clients)
             pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, seed))))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from fedweave.core.messages import Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.job import Job
-from fedweave.engine.scoring import score_client
+from fedweave.engine.scoring import Scores, score_clients
 from fedweave.engine.worker import LENGTH, Worker
 
 
@@ -121,7 +120,7 @@ class GeneralWorker(Worker):
     def tensor(self, vector: Vector) -> Tensor:
         return self.tensors[vector].detach()
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> np.ndarray:
+    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
         test = self.job.test
         assert test
 
@@ -134,9 +133,9 @@ class GeneralWorker(Worker):
         self._load(self.weights)
         self.job.view.write_buffers(model, self._model)
         with borrowed_globals(derive(seed, "test")):
-            scores = [score_client(self.job, client, partial(predict, client)) for client in clients]
+            scores = score_clients(self.job, clients, predict)
         self._reclaim(self.weights)
-        return np.stack(scores)
+        return scores
 
 
 def _takes_channels_last(job: Job) -> bool:

@@ -27,9 +27,21 @@ def _exponentials(out: Floats, x: Floats, width: int) -> tuple[int, float]:
 
 @Kernel
 def cross_entropy(
-    step: Floats, logits: Floats, rows: int, width: int, labels: Words, order: Words, factor: Real, result: Doubles
+    step: Floats,
+    logits: Floats,
+    rows: int,
+    width: int,
+    labels: Words,
+    order: Words,
+    factor: Real,
+    result: Doubles,
+    tallies: int,
+    tally: Words,
 ) -> None:
-    """Add the loss to `result[0]` and the right answers to `result[1]`; `step` is `factor` times the gradient."""
+    """Add the loss to `result[0]` and the right answers to `result[1]`; `step` is `factor` times the gradient.
+
+    With `tallies`, also add each class's right answers and rows to its pair in `tally`.
+    """
     for row in range(rows):
         x, out, label = shift(logits, row * width), shift(step, row * width), labels[order[row]]
         if not 0 <= label < width:  # labels were checked, but their memory is the caller's
@@ -38,6 +50,9 @@ def cross_entropy(
         loss = math.log(summed) + (x[best] - x[label])
         result[0] += loss
         result[1] += best == label and loss == loss
+        if tallies:
+            tally[2 * label] += best == label and loss == loss
+            tally[2 * label + 1] += 1
         for j in range(0, width, LANES):
             store(out, j, width - j, load(out, j, width - j) * (real(factor) / summed))
         out[label] -= real(factor)

@@ -1,5 +1,6 @@
 """Synchronous rounds."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,22 @@ from fedweave.core.parts import Roster, Schedule
 
 
 class Sync(Schedule):
-    """Each round, a uniformly drawn cohort trains, and the server waits for all of it."""
+    """Each round, a uniformly drawn cohort trains, and the server waits for it."""
 
     kind = "sync"
+    abandons = True
     cohort: int = Field(default=100, ge=1, description="Clients per round, or all of them where there are fewer.")
+    over_selection: float = Field(
+        default=0.0, ge=0, description="Start this share more, such as 0.3, and keep the first `cohort` to finish."
+    )
 
-    def select(self, roster: Roster, random: np.random.Generator, state: Any) -> tuple[list[int], Any]:
-        if roster.in_flight or roster.buffered:
-            return [], state
-        chosen = random.choice(roster.clients, min(self.cohort, len(roster.clients)), replace=False)
-        return sorted(chosen.tolist()), state
+    def select(self, roster: Roster, state: Any) -> tuple[list[int], Any]:
+        started = math.ceil(round(min((1 + self.over_selection) * self.cohort, len(roster.clients)), 6))
+        return draw_cohort(roster.clients, started, roster.random()), state
 
     def ready(self, roster: Roster, state: Any) -> bool:
-        return not roster.in_flight
+        return not roster.in_flight or len(roster.buffered) >= self.cohort
+
+
+def draw_cohort(clients: np.ndarray, size: int, random: np.random.Generator) -> list[int]:
+    return sorted(random.choice(clients, min(size, len(clients)), replace=False).tolist())

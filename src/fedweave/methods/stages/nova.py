@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedweave.core.messages import Report
+from fedweave.core.messages import Report, Task
 from fedweave.core.parts import Need, Stage
 from fedweave.core.updates import Updates
 
@@ -13,7 +13,7 @@ class FedNova(Stage):
     kind = "fednova"
     needs = Need.SUM_ONLY
 
-    def row_factor(self, report: Report) -> float:
+    def row_factor(self, task: Task, report: Report) -> float:
         return 1 / report.effective_steps
 
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]:

@@ -1,0 +1,52 @@
+"""What a command shows while it works."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedweave.cli.terminal import complain, messages
+from fedweave.runtimes.simulator import Round
+
+_MOST_WARNINGS = 10
+_LOG_LINES = 10
+
+
+@contextmanager
+def progress(rounds: int, log_lines: int = _LOG_LINES) -> Iterator[Callable[[Round], None]]:
+    """A bar on a terminal, and a few lines in a log."""
+    columns = (
+        TextColumn("Round"),
+        MofNCompleteColumn(),
+        BarColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    with Progress(*columns, console=messages, transient=True, disable=not messages.is_interactive) as bar:
+        task, latest = bar.add_task("", total=rounds), dict[str, float]()
+
+        def advance(row: Round) -> None:
+            latest.update({name: row[name] for name in ("train_loss", "accuracy") if row.get(name) is not None})
+            figures = "  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in latest.items())
+            bar.update(task, completed=row["round"], description=figures)
+            if bar.disable and row["round"] % math.ceil(rounds / log_lines) == 0:
+                messages.print(f"Round {row['round']}/{rounds}  {figures}")
+
+        yield advance
+
+
+@contextmanager
+def short_warnings() -> Iterator[None]:
+    shown = count(1)
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        number = next(shown)
+        if number <= _MOST_WARNINGS:
+            complain("Warning", f"{message}{'. No more warnings are shown.' if number == _MOST_WARNINGS else ''}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield

@@ -1,0 +1,1 @@
+"""Local training as a differentiable function of synthetic data."""

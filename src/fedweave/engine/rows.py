@@ -1,0 +1,159 @@
+"""One client's data as users give it, checked and put in one form."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+
+from fedweave.core.drifting import Drifting
+from fedweave.core.randomness import generator
+
+_PART = 256
+
+
+class TensorRows:
+    """One client's rows, in memory."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def at(self, version: int) -> "TensorRows":
+        """The rows that the client holds after this many server steps."""
+        return self
+
+    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Copies, since a model may write to its input."""
+        chosen = torch.from_numpy(rows)
+        return self.x.index_select(0, chosen), self.y.index_select(0, chosen)
+
+
+class DriftingRows(TensorRows):
+    def __init__(self, x: Tensor, y: Tensor, later: Tensor, rate: float) -> None:
+        super().__init__(x, y)
+        self.later, self._rate = later, rate
+        self._order = torch.from_numpy(generator(0, "drift", len(y)).permutation(len(y)))
+
+    def at(self, version: int) -> TensorRows:
+        # Rounding first keeps 0.29 * 100 from falling short of 29.
+        replaced = self._order[: int(round(min(self._rate * version, len(self)), 6))]
+        return TensorRows(self.x.index_copy(0, replaced, self.later[replaced]), self.y)
+
+    def pooled(self) -> TensorRows:
+        return TensorRows(torch.cat([self.x, self.later]), torch.cat([self.y, self.y]))
+
+
+class DatasetRows:
+    """One client's rows, fetched for every batch so that random transforms are drawn anew."""
+
+    def __init__(self, dataset: Any, dtype: torch.dtype, classes: bool) -> None:
+        self._dataset, self._dtype, self._classes = dataset, dtype, classes
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def at(self, version: int) -> Self:
+        return self
+
+    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        batch = default_collate([self._dataset[row] for row in rows.tolist()])
+        if not (isinstance(batch, list | tuple) and len(batch) == 2):
+            raise ValueError("each item of a Dataset must be a pair (x, y)")
+        return _typed(batch[0], batch[1], self._dtype, self._classes)
+
+
+Rows = TensorRows | DatasetRows
+
+
+def in_parts(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+    """All the rows, a few at a time."""
+    return (rows.take(np.arange(first, min(first + _PART, len(rows)))) for first in range(0, len(rows), _PART))
+
+
+def labels_outside(labels: np.ndarray, classes: int) -> str:
+    outside = sorted(set(labels[(labels < 0) | (labels >= classes)].tolist()))[:5]
+    return f"has labels {outside}, but the model's {classes} outputs stand for the classes 0 to {classes - 1}"
+
+
+def row_type(rows: Rows) -> str:
+    x, y = (rows.x, rows.y) if isinstance(rows, TensorRows) else rows.take(np.arange(1))
+    features, targets = (
+        f"{str(part.dtype).removeprefix('torch.')} of shape {tuple(part.shape[1:])}" for part in (x, y)
+    )
+    return f"features {features} and targets {targets}"
+
+
+def read_rows(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
+    """Float inputs and targets take `dtype`. With `classes`, one whole number per row is a class label."""
+    if isinstance(data, Drifting):
+        return _drifting(data, dtype, classes)
+    if pair := _stored_pair(data):
+        data = pair
+    if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise ValueError(f"expected a pair (x, y) or a Dataset with a length and indexing, not {type(data).__name__}")
+    if isinstance(data, Tensor | np.ndarray | Mapping | str) or (isinstance(data, list | tuple) and len(data) != 2):
+        raise ValueError(f"expected a pair (x, y) or a Dataset, not a {type(data).__name__} of length {len(data)}")
+    if not isinstance(data, list | tuple):
+        return DatasetRows(data, dtype, classes)
+    return _paired(data[0], data[1], dtype, classes)
+
+
+def _drifting(data: Drifting, dtype: torch.dtype, classes: bool) -> DriftingRows:
+    first, later = (_paired(x, data.y, dtype, classes) for x in (data.x, data.later))
+    if row_type(first) != row_type(later):
+        raise ValueError(f"its later rows have {row_type(later)}, but its first ones have {row_type(first)}")
+    if not 0 <= data.rate < math.inf:
+        raise ValueError(f"the rate of drift must be finite and not negative, but is {data.rate}")
+    return DriftingRows(first.x, first.y, later.x, data.rate)
+
+
+def _paired(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> TensorRows:
+    x, y = _typed(features, targets, dtype, classes)
+    if not (x.ndim and y.ndim and len(x) == len(y)):
+        raise ValueError(
+            f"x and y must have the same number of rows, but have shapes {tuple(x.shape)} and {tuple(y.shape)}"
+        )
+    return TensorRows(x, y)
+
+
+def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
+    """A list of samples, a `TensorDataset` or a subset of one as tensors, which the compiled path can then read."""
+    if type(data) is TensorDataset:
+        return data.tensors
+    if type(data) is list and all(type(item) is tuple and len(item) == 2 for item in data):
+        columns = zip(*data, strict=True) if data else ((), ())
+        return tuple(_tensor([np.asarray(value) for value in column]) for column in columns)
+    if type(data) is Subset:
+        base, rows = data.dataset, torch.as_tensor(data.indices, dtype=torch.long)
+        while type(base) is Subset:
+            rows = torch.tensor([base.indices[row] for row in rows.tolist()], dtype=torch.long)
+            base = base.dataset
+        if type(base) is TensorDataset:
+            return tuple(tensor[rows] for tensor in base.tensors)
+    return None
+
+
+def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tuple[Tensor, Tensor]:
+    x, y = _tensor(features), _tensor(targets)
+    if classes and y.shape[1:] in ((), (1,)):
+        if y.is_floating_point() and not (y.isfinite() & (y == y.round())).all():
+            raise ValueError("class labels must be whole numbers; for other targets, pass a loss such as F.mse_loss")
+        y = y.flatten().long()
+    if y.dtype != torch.bool:  # as numbers, a mask would index rows
+        y = y.to(dtype) if y.is_floating_point() else y.long()
+    return (x.to(dtype) if x.is_floating_point() else x).contiguous(), y.contiguous()
+
+
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu().to_dense()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"features and targets must be numbers, not {array.dtype}")
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

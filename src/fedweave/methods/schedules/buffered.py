@@ -1,0 +1,51 @@
+"""FedBuff: Nguyen et al., arXiv 2106.06639."""
+
+import math
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from fedweave.core.updates import Updates
+from fedweave.methods.schedules.concurrent import Concurrent
+from fedweave.methods.staleness import polynomial
+
+_USUAL_SIZE, _USUAL_CONCURRENCY = 10, 100
+
+
+class Buffered(Concurrent):
+    """Clients train at their own pace, and the server steps whenever `size` updates have arrived."""
+
+    kind = "buffered"
+    concurrency: int | None = Field(
+        default=None, ge=1, description="The most clients that train at once. Default: 100, or all if that is fewer."
+    )
+    size: int | None = Field(
+        default=None, ge=1, description="Updates per step. Default: 10, or half the clients if that is fewer."
+    )
+    divisor: Literal["size", "weights"] = Field(
+        default="size", description="Divide the sum by `size`, or by the discounts' sum, which undoes their damping."
+    )
+
+    def fitted(self, has_data: np.ndarray) -> Self:
+        clients = int(has_data.sum())
+        size = self.size or min(_USUAL_SIZE, math.ceil(clients / 2))
+        if size > clients:
+            raise ValueError(
+                f"a buffer of {size:,} updates can never fill, since each comes from a different client and only "
+                f"{clients:,} have data; lower the schedule's size"
+            )
+        concurrency = self.concurrency or min(_USUAL_CONCURRENCY, clients)
+        return self.model_copy(update={"size": size, "concurrency": concurrency})
+
+    @property
+    def flush_at(self) -> int:
+        assert self.size
+        return self.size
+
+    def discount(self, staleness: int) -> float:
+        return polynomial(staleness, self.exponent)
+
+    def discounted(self, updates: Updates, discounts: np.ndarray) -> Updates:
+        damped = updates.discounted(discounts)
+        return damped if self.divisor == "size" else damped.replace(scale=updates.scale)

@@ -1,0 +1,1 @@
+"""The leakage audit: what inverting their updates recovers of simulated clients."""
