@@ -3,7 +3,14 @@
 import json
 import subprocess
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
+
+SYSTEMS = Path(__file__).resolve().parent / "systems"
+PROBES = SYSTEMS / "probes.py"
+
+Target = tuple[str, str, str, bool]
+"""What was measured, the result, the goal, and whether it was met."""
 
 
 def output_of(*command: object, **options: Any) -> str:
@@ -25,6 +32,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for line in lines:
         print(f"| {' | '.join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))} |")
     print(flush=True)
+
+
+def print_targets(rows: Iterable[Target]) -> None:
+    cells = ([what, found, f"{goal}: {verdict(met)}"] for what, found, goal, met in rows)
+    print_table(["Measure", "Result", "Target"], cells)
 
 
 def verdict(met: bool) -> str:

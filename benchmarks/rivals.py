@@ -26,6 +26,8 @@ def install() -> None:
     python = _BOOTSTRAP["environment_with_torch"](_ENVIRONMENT)
     output_of(python, "-m", "pip", "install", "pfl==0.6.0", "numpy", "tqdm")
     output_of(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", "blazefl==3.0.0")
+    output_of(python, "-m", "pip", "install", "hydra-core<1.4", "pandas", "scikit-learn", "tensorboard", "opt_einsum")
+    output_of(python, "-m", "pip", "install", "--no-deps", "flsim==0.1.0", "opacus")
     if sys.version_info < (3, 14):  # BlazeFL's annotations need two edits, which change no behaviour
         [package] = _ENVIRONMENT.glob("**/site-packages/blazefl")
         for name in ("core/utils.py", "reproducibility/snapshot.py"):

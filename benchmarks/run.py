@@ -6,6 +6,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+import asynchrony
 import psutil
 import rivals
 import speed
@@ -14,11 +15,11 @@ import targets
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "targets"))
+    parser.add_argument("--only", choices=("speed", "asynchrony", "targets"))
     parser.add_argument("--workloads", nargs="+", choices=speed.ROUNDS, default=list(speed.ROUNDS))
     parser.add_argument("--repeats", type=int, default=3, help="runs per figure, of which the median is shown")
     parser.add_argument("--cores", type=int, default=2)
-    parser.add_argument("--install-rivals", action="store_true", help="put pfl and BlazeFL in .rivals first")
+    parser.add_argument("--install-rivals", action="store_true", help="put pfl, BlazeFL and FLSim in .rivals first")
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), metavar="DIR")
     parser.add_argument("--cifar", type=Path, metavar="NPZ", help="x (N, 32, 32, 3) and y. Default: random pixels")
     options = parser.parse_args()
@@ -33,9 +34,11 @@ def main() -> None:
 
     images = options.cifar.name if options.cifar else "random pixels"
     print(f"{options.cores} cores, {platform.machine()}, torch {version('torch')}, cnn and resnet20 on {images}\n")
-    if options.only != "targets":
+    if options.only in (None, "speed"):
         speed.show(options.workloads, options.repeats, options.cores)
-    if options.only != "speed":
+    if options.only in (None, "asynchrony"):
+        asynchrony.show(options.workloads, options.repeats, options.cores)
+    if options.only in (None, "targets"):
         targets.show(options.fashion.absolute(), options.repeats)
 
 

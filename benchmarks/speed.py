@@ -6,12 +6,11 @@ from pathlib import Path
 from statistics import median
 
 import rivals
-from measuring import figures_from, print_table, verdict
+from measuring import SYSTEMS, figures_from, print_table, verdict
 
 ROUNDS = {"mlp": 30, "lenet": 15, "cnn": 6, "resnet20": 5}
 
 _LEAD = {"mlp": 4, "lenet": 4, "cnn": 1, "resnet20": 1}
-_SYSTEMS = Path(__file__).resolve().parent / "systems"
 _OURS = {
     "fedweave": "fedavg",
     "fedweave, CRAFT": "craft",
@@ -37,7 +36,7 @@ def show(workloads: list[str], repeats: int, cores: int) -> None:
             print(f"timing {workload}, {repeat + 1} of {repeats}", file=sys.stderr)
             for name, (python, script, mode) in systems.items():
                 runs[name, workload].append(
-                    figures_from(python, _SYSTEMS / script, workload, ROUNDS[workload], cores, mode)
+                    figures_from(python, SYSTEMS / script, workload, ROUNDS[workload], cores, mode)
                 )
     seconds = {key: median(run["seconds"] for run in each) for key, each in runs.items()}
 

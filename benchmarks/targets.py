@@ -8,30 +8,22 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from measuring import figures_from, output_of, print_table, verdict
-
-_PROBES = Path(__file__).resolve().parent / "systems" / "probes.py"
+from measuring import PROBES, Target, figures_from, output_of, print_targets
 
 
 def show(fashion: Path, repeats: int) -> None:
-    rows = [*_accuracy(repeats), *_command_line(fashion, repeats), *_memory()]
-    print_table(
-        ["Measure", "Result", "Target"], ([what, found, f"{goal}: {verdict(met)}"] for what, found, goal, met in rows)
-    )
+    print_targets([*_accuracy(repeats), *_command_line(fashion, repeats), *_memory()])
 
 
-Row = tuple[str, str, str, bool]
-
-
-def _accuracy(seeds: int) -> Iterator[Row]:
-    runs = [figures_from(sys.executable, _PROBES, "accuracy", seed) for seed in range(seeds)]
+def _accuracy(seeds: int) -> Iterator[Target]:
+    runs = [figures_from(sys.executable, PROBES, "accuracy", seed) for seed in range(seeds)]
     for round_, target in ((30, 0.80), (100, 0.865)):
         found = [run[round_ - 1] for run in runs]
         shown = ", ".join(f"{accuracy:.3f}" for accuracy in found)
         yield f"`craft` on mlp, accuracy at round {round_}, by seed", shown, f"{target}", min(found) >= target
 
 
-def _command_line(fashion: Path, repeats: int) -> Iterator[Row]:
+def _command_line(fashion: Path, repeats: int) -> Iterator[Target]:
     def timed(*arguments: object) -> tuple[float, dict]:
         times, summary = [], {}
         for _ in range(repeats + 1):  # the first run fills the kernel cache
@@ -55,15 +47,15 @@ def _command_line(fashion: Path, repeats: int) -> Iterator[Row]:
     seconds, run = timed("run", "--data", fashion, "--set", "partition.clients=1000")
     found = f"{run['accuracy']:.3f} in {seconds:.1f} s, {run['engine']}"
     yield "`fedweave run` on Fashion-MNIST, 1,000 clients", found, "compiled", run["engine"] == "compiled"
-    seconds = figures_from(sys.executable, _PROBES, "split")
+    seconds = figures_from(sys.executable, PROBES, "split")
     yield "Dirichlet split of 70,000 rows, at least 160 each", f"{seconds:.3f} s", "1 s", seconds < 1
 
 
-def _memory() -> Iterator[Row]:
+def _memory() -> Iterator[Target]:
     for preset in ("fedavg", "craft"):
-        peak, early, late = figures_from(sys.executable, _PROBES, "mlp_memory", preset)
+        peak, early, late = figures_from(sys.executable, PROBES, "mlp_memory", preset)
         found = f"{peak:.2f} GB at most; {early:.2f} at round 20, {late:.2f} at 200"
         yield f"Memory, `{preset}` on mlp", found, "1.5 GB, flat", peak < 1.5 and late < 1.05 * early
-    (_, early, small), (_, _, large) = (figures_from(sys.executable, _PROBES, "large_memory", n) for n in (10, 200))
+    (_, early, small), (_, _, large) = (figures_from(sys.executable, PROBES, "large_memory", n) for n in (10, 200))
     found = f"{early:.2f} GB at round 20, {small:.2f} at 200; {large:.2f} with cohorts of 200"
     yield "Memory, `fedavg` on 5 million parameters, cohorts of 10", found, "flat", max(small, large) < 1.25 * early

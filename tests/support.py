@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -17,6 +18,21 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import fedweave as fw
 
 ROOT = Path(__file__).parent.parent
+
+
+SCHEDULES = [
+    fw.Sync(cohort=3, over_selection=0.5),
+    fw.Buffered(size=2, concurrency=4),
+    fw.Async(concurrency=3),
+    fw.Tiers(cohort=2),
+    fw.Delayed(cohort=3, delays={1: 2, 4: 3}),
+]
+"""One of each kind, for six clients."""
+
+
+def synchronous(name):
+    """The preset, with every client in every round."""
+    return fw.preset(name).model_copy(update={"schedule": fw.Sync()})
 
 
 def reference_cases(name):
@@ -84,6 +100,29 @@ def plain_fedavg(model, train, rounds=1, steps=1, optimizer=lambda p: torch.opti
         ends = torch.stack([plain_local(model, data, steps, optimizer, **options) for data in train])
         vector_to_parameters((sizes / sizes.sum()).to(ends) @ ends, model.parameters())
     return flat(model)
+
+
+def with_weights(model, weights):
+    model = copy.deepcopy(model)
+    vector_to_parameters(weights.clone(), model.parameters())
+    return model
+
+
+def plain_update(model, weights, data, steps=1, **sgd):
+    """What full-batch SGD from `weights` subtracts from them."""
+    return weights - plain_local(
+        with_weights(model, weights), data, steps, lambda p: torch.optim.SGD(p, **{"lr": 0.05} | sgd)
+    )
+
+
+class Watch(fw.Stage):
+    """Keeps every batch of updates that passes."""
+
+    seen: list = Field(default_factory=list)
+
+    def __call__(self, updates, state=None):
+        self.seen.append(updates.replace(matrix=updates.matrix.clone()))
+        return updates, state
 
 
 def assert_close(found, expected, tolerance=1e-5):

@@ -162,3 +162,22 @@ def test_help_imports_nothing_heavy(tmp_path):
         assert not {"torch", "numpy", "numba", "polars", "scipy", "sklearn"} & set(sys.modules)
     """
     assert "--set KEY=VALUE" in python(code, tmp_path)
+
+
+def test_slow_drifting_clients_from_the_command_line_and_again_from_the_runs_own_file():
+    x = np.random.default_rng(0).random((400, 4, 4))
+    for name in ("first.npz", "second.npz"):
+        np.savez(name, x=x, y=np.array(["cat", "dog", "=eel", "fox"] * 100))
+    line = "run --data first.npz --method inversion --rounds 6 --set drift=second.npz --set clock.late.label=Dog"
+    line += " --set clock.late.delay=2 --set clock.slowness.0=1.2 --set clock.durations=[1,2] --set clock.dropout=0.1"
+    line += " --set method.schedule=delayed --set method.stages.inversion.iterations=9 --set method.upload.share=0.3"
+    output = fedweave(f"{line} --out first").output
+    assert "holders of class Dog take 3 times as long" in output
+    assert "stages.inversion.iterations = 9" in output
+    history = pl.read_csv("first/history.csv")
+    assert history.columns[-4:] == [f"accuracy_class_{name}" for name in ("=eel", "cat", "dog", "fox")]
+    assert history["staleness_max"].max() == 2
+    assert summary("first")["trips"] == history["trips"][-1]
+    assert {file.name for file in Path("first").iterdir()} == FILES
+    fedweave("run first/experiment.toml --out second")
+    assert Path("first/model.safetensors").read_bytes() == Path("second/model.safetensors").read_bytes()

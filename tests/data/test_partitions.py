@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,3 +55,23 @@ def test_no_client_is_empty(kind, clients, rows, classes):
     table = counts(kind(clients=clients), np.random.default_rng(rows).integers(classes, size=rows))
     assert table.sum() == rows
     assert table.sum(1).min() >= 1
+
+
+@pytest.mark.parametrize(("rows", "each"), [(None, 142), (30, 30)])
+def test_mixtures_give_equal_sizes_and_leave_the_rest(rows, each):
+    labels = np.arange(1000) % 5
+    owners = fw.Mixtures(clients=7, rows=rows)(labels, np.random.default_rng(0))
+    assert np.bincount(owners + 1).tolist() == [1000 - 7 * each] + [each] * 7
+    data = fw.split_clients(np.arange(1000.0), labels, partition=fw.Mixtures(clients=7, rows=rows), standardise=False)
+    x, y = (torch.cat(column) for column in zip(*data.train.values(), *data.test.values(), strict=True))
+    assert len(x.unique()) == 7 * each
+    assert torch.equal(x.flatten() % 5, y.float())
+
+
+@pytest.mark.parametrize("alpha", [0.01, 0.3, 10])
+def test_mixtures_are_as_skewed_as_their_dirichlet(alpha):
+    labels = np.arange(100_000) % 10
+    owners = fw.Mixtures(clients=400, alpha=alpha, rows=100)(labels, np.random.default_rng(0))
+    shares = np.stack([np.bincount(labels[owners == client], minlength=10) / 100 for client in range(400)])
+    same_label = (alpha + 1) / (10 * alpha + 1)
+    assert (shares**2).sum(1).mean() == pytest.approx(0.99 * same_label + 0.01, rel=0.06)

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import fedweave as fw
 from architectures import models
 from fedweave.engine.compiled import assembly, builder, tape
 from fedweave.engine.compiled.worker import CompiledWorker
+from fedweave.engine.kernels import vectors
 from fedweave.engine.recycler import Recycler
 from support import clients
 
@@ -71,3 +73,13 @@ def test_kernels_stay_inside_their_memory(drawn, size, at_the_end, momentum):
         guard_everything(patch, at_the_end)
         found = fw.simulate(model, data, data, method=method, rounds=1, workers=1, engine="compiled")
     assert found.clients.equals(expected.clients)
+
+
+def test_a_queued_program_lives_until_it_has_run():
+    values, queue = np.ones(5, np.float32), tape.Tape()
+    program = assembly.Program([assembly.instruction(vectors.clear, out=values.ctypes.data, size=3)])
+    queue.add(program)
+    program = weakref.ref(program)
+    assert program() is not None
+    queue.flush()
+    assert (values.tolist(), program()) == ([0, 0, 0, 1, 1], None)

@@ -12,7 +12,8 @@ def digits():
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_learns_real_data_with_its_defaults(name, digits):
     model = fw.build_model("mlp", digits.shape, 10)
-    result = fw.simulate(model, digits.train, digits.test, method=name, eval_every=100)
+    rounds = {"fedasync": 2000, "inversion": 40}.get(name, 100)  # a round of FedAsync is a single trip
+    result = fw.simulate(model, digits.train, digits.test, method=name, rounds=rounds, eval_every=rounds)
     assert result.history["accuracy"][-1] > 0.8
 
 

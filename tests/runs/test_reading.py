@@ -11,6 +11,7 @@ from fedweave.methods.presets import PRESETS
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.explaining import _keys
 from fedweave.runs.reading import read_experiment
+from support import ROOT
 
 CLEAN = """
 rounds = 7
@@ -179,3 +180,41 @@ def test_a_wrong_setting_is_named(assignment, message):
 def test_a_wrong_file_is_named(from_text, text, encoding, message):
     with pytest.raises(ValueError, match=rf"e\.toml: .*{message}"):
         from_text(text, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("assignments", "stages"),
+    [
+        (["method=inversion", "method.stages.inversion.rows=3"], (fw.Inversion(rows=3),)),
+        (
+            ["method=fednova", "method.stages.Staleness-Weights.half_life=3"],
+            (fw.FedNova(), fw.StalenessWeights(half_life=3)),
+        ),
+        (["method.stages=[clip, wpred]", "method.stages.clip.norm=2"], (fw.Clip(norm=2), fw.WPred())),
+        (["method=inversion", "method.stages=first-order"], (fw.FirstOrder(),)),
+    ],
+)
+def test_a_stage_is_changed_by_its_kind(assignments, stages):
+    assert settings(*assignments).method.stages == stages
+
+
+@pytest.mark.parametrize(
+    ("text", "new", "schedule"),
+    [
+        ('preset = "inversion"\nschedule = {kind = "delayed", cohort = 4}', "wpred", fw.Delayed(cohort=4)),
+        ('preset = "inversion"\nschedule = {kind = "delayed", cohort = 4}', "fedavg", fw.Delayed(cohort=4)),
+        ('preset = "inversion"\nschedule = {kind = "delayed", cohort = 4}', "fedat", fw.Tiers(cohort=4)),
+        ('preset = "fedbuff"\nschedule = {size = 4, concurrency = 7}', "fedavg", fw.Sync()),
+        ('preset = "fedbuff"\nschedule = {size = 4, concurrency = 7}', "fedasync", fw.Async(concurrency=7)),
+        ('preset = "fedbuff"\nschedule = {size = 4}', "inversion", fw.Buffered(size=4)),
+        ('preset = "craft"\nschedule = {cohort = 4}', "fedbuff", fw.Buffered()),
+    ],
+)
+def test_another_method_keeps_what_it_can_of_the_files_schedule(from_text, text, new, schedule):
+    assert from_text(f"[method]\n{text}", **{"method.preset": new}).method.schedule == schedule
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("experiments/*.toml")), ids=lambda file: file.name)
+def test_the_experiments_are_valid_and_survive_being_written_out(from_text, file):
+    experiment = read_experiment(file)
+    assert from_text(tomli_w.dumps(experiment.table())).table() == experiment.table()

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
-from support import assert_close, clients, flat, full_batch, mlp, plain_fedavg
+from support import SCHEDULES, assert_close, clients, flat, full_batch, mlp, plain_fedavg, synchronous
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -16,13 +16,42 @@ from support import assert_close, clients, flat, full_batch, mlp, plain_fedavg
 def test_a_bad_client_is_named_and_left_out(engine, name, value, reason):
     model, train = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)), clients([20, 15, 10, 12])
     train[2][0][4, 1] = value
-    method = fw.preset(name)
+    method = synchronous(name)
     with pytest.warns(fw.ClientWarning, match=rf"round [12]: left out client 2 \(.*{reason}"):
         result = fw.simulate(model, train, method=method, rounds=2, engine=engine)
     without = fw.simulate(model, train[:2] + train[3:], method=method, rounds=2, engine=engine)
     assert_close(flat(result.model), flat(without.model), 1e-4)
     assert [failure[:2] for failure in result.failures] == [(1, 2), (2, 2)]
     assert result.clients["failed_updates"].to_list() == [0, 0, 2, 0]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=repr)
+@pytest.mark.parametrize("rule", ["mean", "craft"])
+def test_a_bad_client_is_left_out_under_every_schedule(engine, schedule, rule):
+    train = clients([20, 15, 10, 12, 9, 30])
+    train[2][0][4, 1] = float("nan")
+    method = fw.Method(schedule=schedule, rule=rule)
+    with pytest.warns(fw.ClientWarning, match=r"round \d+: left out client 2 \(NaN"):
+        result = fw.simulate(mlp(), train, method=method, rounds=20, engine=engine, clock=fw.Clock(spread=0.3))
+    assert flat(result.model).isfinite().all()
+    assert {failure.client for failure in result.failures} == {2}
+    assert (result.clients["updates"] > 0).to_list() == [True, True, False, True, True, True]
+    if isinstance(schedule, fw.Buffered):
+        assert set(result.history["clients"]) == {schedule.size}
+
+
+def test_a_buffer_that_failures_keep_from_filling_stops_the_run():
+    train = clients([20, 20, 20])
+    train[1][0].fill_(float("nan"))
+    with pytest.raises(fw.TrainingError, match=r"round 1: the buffer cannot fill.*client 1 \(NaN"):
+        fw.simulate(mlp(), train, method=fw.Method(schedule=fw.Buffered(size=3)))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=repr)
+@pytest.mark.filterwarnings("ignore::fedweave.core.errors.ClientWarning")
+def test_the_run_stops_under_every_schedule_if_every_client_fails(schedule):
+    with pytest.raises(fw.TrainingError, match=r"every client failed.*diverged"):
+        fw.simulate(mlp(), clients([40] * 6), method=fw.Method(schedule=schedule, local=fw.LocalSgd(lr=1e12)))
 
 
 @pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.AvgPool2d(2)], ids=str)

@@ -6,7 +6,7 @@ from torch import nn
 
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
-from support import Forward, assert_close, clients, flat, full_batch, mlp, plain_fedavg, python
+from support import Forward, Watch, assert_close, clients, flat, full_batch, mlp, plain_fedavg, python, synchronous
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -14,11 +14,21 @@ from support import Forward, assert_close, clients, flat, full_batch, mlp, plain
 def test_running_statistics_are_the_size_weighted_mean(name, order):
     model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Linear(6, 3))
     train = [(x - x.mean(0) + centre, y) for (x, y), centre in zip(clients([20, 60]), (0, 10), strict=True)]
-    method = fw.preset(name).model_copy(update={"local": full_batch().local})
+    method = synchronous(name).model_copy(update={"local": full_batch().local})
     norm = fw.simulate(model, train[::order], method=method, rounds=2).model[0]
     assert_close(norm.running_mean, [7.5] * 6)
     assert_close(norm.running_var, 0.25 * train[0][0].var(0) + 0.75 * train[1][0].var(0))
     assert norm.num_batches_tracked == 0
+
+
+def test_stale_running_statistics_are_averaged_rather_than_subtracted():
+    model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Linear(6, 3))
+    train, watch = [(x * 0.01, y) for x, y in clients([20, 60, 30])], Watch()
+    method = fw.Method(schedule=fw.Buffered(size=2, concurrency=3), local=full_batch().local, stages=[watch])
+    result = fw.simulate(model, train, method=method, rounds=2, clock=fw.Clock(durations="fixed"))
+    assert result.history["staleness_max"].to_list() == [0, 1]
+    last = [train[client][0] for client in watch.seen[-1].clients]
+    assert_close(result.model[0].running_var * 1e4, sum(len(x) * x.var(0) for x in last) / sum(map(len, last)) * 1e4)
 
 
 def test_a_batch_of_one_row_uses_the_running_statistics_and_leaves_them():

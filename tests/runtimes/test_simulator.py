@@ -103,3 +103,21 @@ def test_it_trains_alike_in_any_mode_of_the_caller(engine):
     for mode in (torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
         with mode():
             assert torch.equal(flat(fw.simulate(model, train, rounds=1, engine=engine).model), flat(expected))
+
+
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(label_smoothing=0.1)], ids=["plain", "other loss"])
+def test_each_class_is_scored_over_all_test_rows(engine, loss):
+    model, test = nn.Linear(6, 4), clients([3, 150, 20], seed=1)
+    result = fw.simulate(model, clients([40]), test, rounds=2, loss=loss, engine=engine)
+    x, y = (torch.cat(column) for column in zip(*test, strict=True))
+    expected = [(result.model(x[y == label]).argmax(1) == label).float().mean() for label in range(3)]
+    assert_close([result.history[f"accuracy_class_{label}"][-1] for label in range(3)], expected)
+    assert result.history["accuracy_class_3"].to_list() == [None, None]
+
+
+def test_a_run_stops_at_its_target():
+    data = clients([40] * 4)
+    accuracies = fw.simulate(mlp(), data, data, method="fedbuff", target_accuracy=0.8).history["accuracy"]
+    assert accuracies[:-1].max() < 0.8 <= accuracies[-1]
+    with pytest.raises(ValueError, match="needs test data"):
+        fw.simulate(mlp(), data, target_accuracy=0.8)

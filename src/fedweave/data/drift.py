@@ -29,7 +29,7 @@ class Drift(Settings):
         for code in np.unique(labels.codes):
             own = labels.codes == code
             pool = random.permutation(self._rows_of(second, labels.names[code]))
-            tested = min(max(round(len(pool) * is_test[own].mean()), is_test[own].any()), len(pool) - 1)
+            tested = min(max(round(len(pool) * is_test[own].mean()), int(is_test[own].any())), len(pool) - 1)
             for rows, share in ((own & is_test, pool[:tested]), (own & ~is_test, pool[tested:])):
                 chosen[rows] = random.permutation(np.resize(share, rows.sum()))  # repeats only where rows run out
         needed, places = np.unique(chosen, return_inverse=True)

@@ -33,7 +33,14 @@ class PresetMethod(Method):
     def changes(self) -> Table:
         """The settings that differ from the preset's, by dotted key."""
         original = PresetMethod.model_validate(_filled({"preset": self.preset}))
-        return flattened(differences(self.table(), original.table()))
+        changed = differences(self.table(), original.table())
+        if "stages" in changed:
+            kinds = [stage.kind for stage in self.stages]
+            del changed["stages"]
+            if kinds != [stage.kind for stage in original.stages]:
+                changed["stages"] = f"[{', '.join(kinds)}]"
+            changed |= {f"stages.{stage.kind}": stage.model_dump(exclude_defaults=True) for stage in self.stages}
+        return flattened(changed)
 
     def table(self) -> Table:
         return {"preset": self.preset} | super().table() | {"server": self.pipeline().server.table()}

@@ -51,9 +51,10 @@ def _unknown(table: str, key: str, settings: type[Settings]) -> str:
     own = [table + choice for choice in choices]
     elsewhere = [other for other in _keys(Experiment) if other.rpartition(".")[0] != table.rstrip(".")]
 
-    def merit(other: str) -> tuple[bool, float, bool]:
+    def merit(other: str) -> tuple[bool, float, bool, int]:
         name = other.rpartition(".")[2]
-        return name == key, likeness(key, name) + _SAME_TABLE * (other in own), other.startswith(table)
+        alike = likeness(key, name) + _SAME_TABLE * (other in own)
+        return name == key, alike, other.startswith(table), -other.count(".")
 
     close = max(own + elsewhere, key=merit)
     here = f"{table.rstrip('.') or 'The top level'} takes {', '.join(choices) or 'only a kind'}."

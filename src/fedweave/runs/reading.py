@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from fedweave.data.sources import absolute
 from fedweave.methods.presets import DEFAULT_PRESET, preset
+from fedweave.methods.schedules.sync import Sync
 from fedweave.runs.experiment import Experiment, with_kinds
 from fedweave.runs.explaining import explain
 from fedweave.runs.tables import FAMILIES, Table, differences, merged
@@ -106,6 +107,8 @@ def _tidied(value: Any, depth: int = 0) -> Any:
         if key in table:
             raise ValueError(f"{key} is set twice, once as {written}")
         inner_key = _SHORTHANDS.get(depth, {}).get(key)
+        if (depth, key) == (1, "stages") and (isinstance(item, str) or (isinstance(item, dict) and "kind" in item)):
+            item = [item]
         table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)
     return table
 
@@ -124,4 +127,15 @@ def _over_file(table: Table, given: Table) -> Table:
         other_rule = isinstance(rule := changed.get("rule"), dict) and "kind" in rule
         if other_rule or before != str(new["preset"]).lower():  # only its changes to the clients' side carry over
             table["method"] = {key: value for key, value in changed.items() if key not in ("stages", "rule", "server")}
+            if isinstance(changed.get("schedule"), dict):
+                table["method"]["schedule"] = _schedule_for(str(new["preset"]), old["schedule"], changed["schedule"])
     return merged(table, given)
+
+
+def _schedule_for(name: str, written: Table, changed: Table) -> Table:
+    """The file's own choice of schedule stays, unless a schedule is all that the new preset stands for."""
+    method = preset(name)
+    if "kind" in changed and (method.stages or isinstance(method.schedule, Sync)):
+        return changed
+    own = {"schedule": changed | {"kind": written["kind"]}}
+    return merged(own, {"schedule": {"kind": method.schedule.kind}})["schedule"]

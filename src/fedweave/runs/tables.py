@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Upload
+from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Stage, Upload
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.models.architecture import Architecture
@@ -27,8 +27,23 @@ def merged(base: Table, changes: Table) -> Table:
         old = result.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
             new = merged(_carried(key, old, new), new)
+        elif key == "stages" and isinstance(old, list) and isinstance(new, dict):
+            new = _changed_by_kind(old, new)
         result[key] = new
     return result
+
+
+def _changed_by_kind(stages: list[Any], changes: Table) -> list[Any]:
+    """`{"inversion": {"rows": 4}}` changes that stage, or adds it at the end."""
+    tables = [{"kind": stage} if isinstance(stage, str) else stage for stage in stages]
+    for name, settings in changes.items():
+        if not isinstance(settings, dict):
+            raise ValueError(f"a stage's setting is named with its kind: method.stages.KIND.{name}")
+        kind = Stage.of_kind(name)
+        own = (at for at, table in enumerate(tables) if isinstance(table, dict) and "kind" in table)
+        at = next((at for at in own if Stage.of_kind(tables[at]["kind"]) is kind), len(tables))
+        tables[at : at + 1] = [merged(tables[at] if at < len(tables) else {"kind": kind.kind}, settings)]
+    return tables
 
 
 def differences(table: Table, base: Table) -> Table:

@@ -1,5 +1,6 @@
 """Replaying turns with autograd."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
@@ -91,8 +92,9 @@ class ModelReplay(Replay):
         if count < 2 or slower or self.is_random:
             return 1
         try:
-            self._rehearse(2)
-        except (RuntimeError, ValueError):  # a branch on values, say
+            with warnings.catch_warnings(action="error"):
+                self._rehearse(2)
+        except (RuntimeError, ValueError, Warning):  # a branch on values, or an operation with no batched form
             return 1
         return count
 

@@ -36,8 +36,8 @@ class Inversion(Stage, Fitting):
         default="residual",
         description="`replay` is the paper's: training on the synthetic data. `residual` adds what the fit missed.",
     )
-    iterations: int = Field(default=100, ge=1, description="Of a client's first fit.")
-    warm_iterations: int = Field(default=20, ge=1, description="Of a fit that starts from the client's last one.")
+    iterations: int = Field(default=60, ge=1, description="Of a client's first fit.")
+    warm_iterations: int = Field(default=10, ge=1, description="Of a fit that starts from the client's last one.")
     remembered: int = Field(default=1000, ge=0, description="Clients whose last fit is kept. 0 turns warm starts off.")
     min_staleness: int = Field(default=1, ge=1, description="Leave fresher updates as they are.")
     uniqueness: bool = Field(default=False, description="Invert only updates that stand out from their peers.")
