@@ -14,12 +14,12 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+os.environ["TQDM_DISABLE"] = "1"  # read when torch imports tqdm
+
 import numpy as np
 import torch
 import workloads
 from torch.nn.functional import cross_entropy
-
-os.environ["TQDM_DISABLE"] = "1"
 
 
 def hashable(cls: type | None = None, plain: Any = dataclasses.dataclass, **options: Any) -> Any:

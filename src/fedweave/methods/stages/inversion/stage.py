@@ -83,9 +83,8 @@ class Inversion(Stage, Fitting):
             return rows
         versions = updates.context.versions
         rows = [row for row in rows if memory.peers.find_unusual(versions[row], updates.matrix[row])]
-        for row, version in enumerate(versions):
-            if row not in rows:
-                memory.peers.add(version, updates.matrix[row])
+        for version, update in zip(versions, updates.matrix, strict=True):
+            memory.peers.add(version, update)
         memory.peers.keep_only(updates.context.in_use)
         return rows
 
