@@ -50,8 +50,16 @@ def test_what_cannot_be_inverted_is_refused_before_anything_is_written(tmp_path)
 def test_likeness_by_hand():
     real, labels = torch.tensor([[0.0, 0.0], [4.0, 4.0]]), torch.tensor([0, 1])
     found, probabilities = torch.tensor([[4.0, 3.0], [2.0, 0.0]]), torch.tensor([[0.6, 0.0, 0.4], [1.0, 0.0, 0.0]])
-    figures, pairs = likeness([Recovered(real, labels, found, probabilities, torch.full((2, 2), 2.0))], span=10)
+    figures, _ = likeness([Recovered(real, labels, found, probabilities, torch.full((2, 2), 2.0))], span=10)
     assert figures["mse"] == pytest.approx((0.5 + 2) / 2 / 100)
     assert figures["psnr_noise"] == pytest.approx(-10 * np.log10(4 / 100))
     assert (figures["labels"], figures["labels_guessed"]) == pytest.approx((0.5, 2 / 3))
-    assert [row.tolist() for row in pairs[0]] == [[4, 4], [4, 3]]
+
+
+def test_a_faint_copy_correlates_fully_and_is_shown_first():
+    real, labels = torch.randn(3, 200), torch.arange(3)
+    found = torch.stack([torch.randn(200), 0.1 * real[2] + 5])
+    figures, pairs = likeness([Recovered(real, labels, found, torch.ones(2, 3), found)], span=1)
+    best = np.corrcoef(found, real)[:2, 2:].max(1)
+    assert figures["correlation"] == pytest.approx(best.mean(), abs=1e-5)
+    assert torch.equal(torch.stack(pairs[0]), torch.stack([real[2], found[1]]))

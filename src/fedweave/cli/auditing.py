@@ -12,6 +12,9 @@ from fedweave.cli.terminal import results, tell
 from fedweave.runs.audit.audit import SHEET, TABLE, Audit
 from fedweave.runs.experiment import Experiment
 
+_LEGEND = """Inputs: the correlation with the nearest real row, and the PSNR in dB. Labels: the share that is right.
+Anything above a blind guess has leaked. A stronger attack may recover more.
+"""
 _CASES = {"all": "Clients with all their rows", "one": "Clients with one row, the worst case"}
 
 
@@ -32,23 +35,28 @@ def audit_and_show(
         [(name, *_shown(row, 3)) for name, *row in costs.rows()],
     )
     for case, title in _CASES.items():
-        headers = ["PSNR, untrained", "PSNR, trained", "Labels, untrained", "Labels, trained"]
+        headers = ["Inputs, untrained", "Inputs, trained", "Labels, untrained", "Labels, trained"]
         _show(title, headers, _leaks(table.filter(pl.col("rows") == case)))
-    results.print("A PSNR (in dB) above both controls means that inputs leak. A low one does not prove them safe.\n")
+    results.print(_LEGEND)
     sheet = f", and {SHEET}, which shows private data" if (audit.folder.path / SHEET).exists() else ""
     tell("Saved", f"{audit.folder.path}: {TABLE}{sheet}")
 
 
 def _leaks(table: pl.DataFrame) -> list[tuple[str, ...]]:
     groups = table.partition_by("defence")
-    rows = [(each["defence"][0], *_shown(each["psnr"], 1), *_shown(each["labels"], 2)) for each in groups]
+    rows = [(each["defence"][0], *_inputs(each, ""), *_shown(each["labels"], 2)) for each in groups]
     first = groups[0]
-    rows.append(("control: a blind guess", *_shown(first["psnr_noise"], 1), *_shown(first["labels_guessed"], 2)))
-    return [*rows, ("control: other clients", *_shown(first["psnr_other_clients"], 1))]
+    rows.append(("(a blind guess)", *_inputs(first, "_noise"), *_shown(first["labels_guessed"], 2)))
+    return [*rows, ("(other clients' rows)", *_inputs(first, "_other_clients"))]
+
+
+def _inputs(table: pl.DataFrame, control: str) -> list[str]:
+    pairs = zip(_shown(table[f"correlation{control}"], 2), _shown(table[f"psnr{control}"], 1), strict=True)
+    return [correlation and f"{correlation} ({psnr:>4})" for correlation, psnr in pairs]
 
 
 def _shown(values: Sequence[float | None] | pl.Series, digits: int) -> list[str]:
-    return ["" if value is None else f"{value:.{digits}f}" for value in values]
+    return ["" if value is None else f"{value:z.{digits}f}" for value in values]
 
 
 def _show(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -18,7 +18,7 @@ from fedweave.methods.method import Method
 from fedweave.methods.stages.inversion.fitting import Fitting, Target
 from fedweave.methods.stages.inversion.stage import Inversion
 
-_FITTING = Fitting(rows=32, tolerance=0)
+_FITTING = Fitting(rows=32, tolerance=0, smoothness=0.1)
 
 
 class Recovered(NamedTuple):

@@ -1,5 +1,6 @@
 """How near recovered rows are to the real ones."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedweave.runs.audit.attack import Recovered
 
@@ -22,31 +24,40 @@ class Likeness(NamedTuple):
 
 def likeness(clients: Sequence[Recovered], span: float) -> Likeness:
     """Errors are per value, as shares of `span`, which is the range of the data. Every client counts the same."""
-    nearest = [_nearest(client.found_x, client.x) for client in clients]
     strangers = [[other.x[: len(own.found_x)] for other in clients if other is not own] for own in clients]
-    errors = {
-        "": [error for error, _ in nearest],
-        "_noise": [_nearest(client.noise_x, client.x)[0] for client in clients],
-        "_other_clients": [_nearest(torch.cat(x), own.x)[0] for x, own in zip(strangers, clients, strict=True) if x],
+    candidates = {
+        "": [(client.found_x, client.x) for client in clients],
+        "_noise": [(client.noise_x, client.x) for client in clients],
+        "_other_clients": [(torch.cat(x), own.x) for x, own in zip(strangers, clients, strict=True) if x],
     }
     figures: dict[str, float | None] = {}
-    for control, by_client in errors.items():
-        mse = fmean(float(each.mean()) for each in by_client) / span**2 if by_client else None
-        figures |= {f"mse{control}": mse, f"psnr{control}": mse and -10 * math.log10(max(mse, _LEAST_ERROR))}
+    for control, pairs in candidates.items():
+        mse = fmean(_least_error(*pair) for pair in pairs) / span**2 if pairs else None
+        correlation = fmean(float(_correlations(*pair).amax(1).mean()) for pair in pairs) if pairs else None
+        psnr = None if mse is None else -10 * math.log10(max(mse, _LEAST_ERROR))
+        figures |= {f"correlation{control}": correlation, f"mse{control}": mse, f"psnr{control}": psnr}
     figures["labels"] = fmean(_label_match(client.found_y, client.y) for client in clients)
     figures["labels_guessed"] = fmean(_overlap(torch.ones_like(each.found_y), each.y) for each in clients)
     matches = [
-        (error, client.x[row], found)
-        for client, (distances, rows) in zip(clients, nearest, strict=True)
-        for error, row, found in zip(distances.tolist(), rows.tolist(), client.found_x, strict=True)
+        (float(value), real, client.found_x[row])
+        for client in clients
+        for real, value, row in zip(client.x, *_correlations(client.found_x, client.x).max(0), strict=True)
     ]
-    return Likeness(figures, [(real, found) for _, real, found in sorted(matches, key=lambda m: m[0])[:_PAIRS_SHOWN]])
+    return Likeness(
+        figures, [(real, found) for _, real, found in heapq.nlargest(_PAIRS_SHOWN, matches, lambda m: m[0])]
+    )
 
 
-def _nearest(found: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """For each found row, the mean squared error to the nearest real one, and which that is."""
-    distances, rows = torch.cdist(found.flatten(1).double(), real.flatten(1).double()).min(1)
-    return distances.square() / real[0].numel(), rows
+def _least_error(found: Tensor, real: Tensor) -> float:
+    """The mean squared error between a found row and the nearest real one."""
+    distances = torch.cdist(found.flatten(1).double(), real.flatten(1).double()).amin(1)
+    return float(distances.square().mean()) / real[0].numel()
+
+
+def _correlations(found: Tensor, real: Tensor) -> Tensor:
+    """Unlike the error, these see a faint or grainy copy for what it is."""
+    first, second = (F.normalize(rows - rows.mean(1, keepdim=True)) for rows in (found.flatten(1), real.flatten(1)))
+    return first @ second.T
 
 
 def _label_match(probabilities: Tensor, labels: Tensor) -> float:

@@ -48,6 +48,9 @@ class Fitting(Settings):
         default=2, ge=1, le=1000, description="Gradients per replayed turn. Steps between them reuse the last one."
     )
     keep: float = Field(default=1.0, gt=0, le=1, description="Match only this share of the update, its largest values.")
+    smoothness: float = Field(
+        default=0.0, ge=0, description="For images, the weight of the mean difference between neighbouring pixels."
+    )
     tolerance: float = Field(default=0.1, ge=0, lt=1, description="Stop once the relative residual is below this.")
 
     def fit(self, targets: Sequence[Target], replay: Replay, seed: int) -> list[Fit]:
@@ -97,7 +100,10 @@ class Fitting(Settings):
                 active, mark = active & (best[2] < (1 - _LEAST_GAIN) * mark), best[2].clone()
             if iteration == targets[0].iterations or not active.any():
                 break
-            slopes = torch.autograd.grad(residuals.sum(), (x, y), materialize_grads=True)
+            objective = residuals.sum()
+            if self.smoothness and x.ndim == 5:
+                objective = objective + self.smoothness * len(x) * sum(x.diff(dim=at).abs().mean() for at in (3, 4))
+            slopes = torch.autograd.grad(objective, (x, y), materialize_grads=True)
             with torch.no_grad():
                 optimizer.step(slopes)
                 replay.confine(x, y)
