@@ -20,7 +20,9 @@ def audit(line, out, code=0):
 
 
 def test_one_row_leaks_and_defences_hide_some_of_it(tmp_path):
-    output = audit("--rounds 20 --method fedavg --set model.hidden=[64] --sample 4 --noise 3", tmp_path)
+    output = audit(
+        "--rounds 20 --method fedavg --set model.hidden=[64] --sample 4 --noise 3 --set target_accuracy=0.01", tmp_path
+    )
     table = pl.read_csv(tmp_path / "audit.csv")
     worst = table.filter(model="untrained", rows="one")
     assert worst["defence"].to_list() == ["none", "30% sparse", "95% sparse", "95% sparse, noise 3"]
@@ -28,7 +30,7 @@ def test_one_row_leaks_and_defences_hide_some_of_it(tmp_path):
     assert worst["psnr"][0] > 30 > 15 > max(worst["psnr_noise"][0], worst["psnr_other_clients"][0])
     assert worst["psnr"][0] > worst["psnr"][-1] + 10
     assert worst["accuracy_cost"].to_list() == pytest.approx((worst["accuracy"][0] - worst["accuracy"]).to_list())
-    assert worst["accuracy_cost"][-1] > 0
+    assert worst["accuracy_cost"][-1] > 0.1
     assert f"{worst['psnr'][0]:.1f}" in output
     assert Image.open(tmp_path / "recovered.png").width > 500
     assert sys.platform == "win32" or stat.S_IMODE((tmp_path / "recovered.png").stat().st_mode) == 0o600

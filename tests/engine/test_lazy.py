@@ -89,3 +89,15 @@ def test_an_empty_client_is_named_and_left_out(engine, name):
     with pytest.warns(fw.ClientWarning, match=r"left out client 1 \(no rows\)"):
         result = fw.simulate(mlp(), data, data, method=name, rounds=1, engine=engine)
     assert result.history["clients"][0] == len(result.clients.drop_nulls("accuracy")) == 99
+
+
+def test_a_builder_draws_the_same_client_to_train_and_to_test():
+    drawn = set()
+
+    def random_client(index):
+        x = torch.randn(4, 6)
+        drawn.add(x.sum().item())
+        return x, (x[:, 0] > 0).long()
+
+    fw.simulate(mlp(), fw.LazyClients(3, random_client), fw.LazyClients(3, random_client), rounds=1)
+    assert len(drawn) == 3

@@ -34,6 +34,11 @@ def log_softmax_model():
         (mlp, F.cross_entropy),
         (lambda: mlp(nn.BatchNorm1d(16)), F.cross_entropy),
         (mlp, nn.CrossEntropyLoss(label_smoothing=0.2)),
+        (mlp, nn.CrossEntropyLoss(weight=torch.tensor([0.01, 0.05, 0.002]))),
+        (mlp, nn.CrossEntropyLoss(ignore_index=0)),
+        (mlp, lambda output, y: F.mse_loss(output, F.one_hot(y, 3).float())),
+        (mlp, lambda output, y: F.cross_entropy(output[y >= 0], y[y >= 0])),
+        (lambda: Forward(lambda m, x: m.a(x) if m.training else m.a(x).softmax(1), a=mlp()), F.cross_entropy),
         (log_softmax_model, F.nll_loss),
         (mlp, F.mse_loss),
         (lambda: Forward(lambda m, x: m.used(x), used=nn.Linear(6, 3), unused=nn.Linear(2, 2)), F.cross_entropy),
@@ -80,3 +85,35 @@ def test_the_slope_matches_finite_differences():
     replay, start = replay_of(mlp().double(), clients([12]), batch_size=5, momentum=0.5)
     inputs = [torch.randn(1, 2, width, dtype=torch.float64, requires_grad=True) for width in (6, 3)]
     assert torch.autograd.gradcheck(replay.prepare([Turn(start, 0, 12)], 3), inputs, fast_mode=True)
+
+
+def test_whole_numbers_for_a_single_logit_are_targets_rather_than_classes():
+    def loss(output, y):
+        return F.binary_cross_entropy_with_logits(output.squeeze(1), y.float())
+
+    model, [(x, y)] = nn.Linear(6, 1), clients([30], classes=2)
+    replay, start = replay_of(model, [(x, y)], loss, batch_size="full")
+    standardised = ((y - y.float().mean()) / y.float().std(correction=0))[None]
+    inputs = ((x - x.mean()) / x.std(correction=0))[None]
+    expected = flat(model) - plain_local(model, (x, y), 1, lambda p: torch.optim.SGD(p, 0.05), loss)
+    assert_close(replay.prepare([Turn(start, 0, 30)], 1)(inputs, standardised)[0].detach(), expected)
+
+
+def test_rounding_keeps_probabilities_within_their_range():
+    for positives in range(1, 192, 5):
+        train = [(torch.randn(192, 6), (torch.arange(192) < positives).float()[:, None])]
+        replay, _ = replay_of(nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), train, nn.BCELoss())
+        x, y = torch.zeros(2, 6), torch.tensor([[-1e3], [1e3]])
+        replay.confine(x, y)
+        low, high = replay.decode(x, y)[1].flatten().tolist()
+        assert 0 <= low < 1e-6 > 1 - high >= 0
+
+
+@pytest.mark.parametrize("middle", [nn.Identity(), Forward(lambda m, x: F.dropout(x, 0.5, m.training))])
+def test_gradient_hooks_are_replayed_and_functional_dropout_is_not(middle):
+    model, [data] = mlp(middle), clients([12])
+    model[0].weight.register_hook(lambda gradient: gradient * (torch.arange(6) > 2))
+    replay, start = replay_of(model, [data], batch_size="full")
+    expected = flat(model) - plain_local(model.eval(), data, 1, lambda p: torch.optim.SGD(p, 0.05))
+    expected[:96].view(16, 6)[:, :3] = 0
+    assert_close(replay.prepare([Turn(start, 0, 12)], 1)(*encoded(replay, *data))[0].detach(), expected)

@@ -15,10 +15,11 @@ def test_staleness_weights_are_not_renormalised(settings, factor):
     assert_close(fw.Mean()(updates)[0], [0.75, 0.25 * factor])
 
 
-def test_staleness_weights_take_the_place_of_the_buffers_discount():
+@pytest.mark.parametrize("kind", [fw.Buffered, fw.Async])
+def test_staleness_weights_take_the_place_of_the_schedules_discount(kind):
     model, train = mlp(), clients([10] * 6)
-    methods = [fw.Method(schedule=fw.Buffered(size=2), stages=[fw.StalenessWeights(exponent=2)])]
-    methods.append(fw.Method(schedule=fw.Buffered(size=2, exponent=2)))
+    methods = [fw.Method(schedule=kind(), stages=[fw.StalenessWeights(exponent=2)])]
+    methods.append(fw.Method(schedule=kind(exponent=2)))
     assert_close(*(flat(fw.simulate(model, train, method=method, rounds=9).model) for method in methods))
 
 

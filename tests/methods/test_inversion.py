@@ -164,7 +164,7 @@ MODELS = {
     "gru": (lambda: sequence_model(nn.GRU(4, 4, batch_first=True)), (3, 4)),
     "transformer": (lambda: sequence_model(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), (3, 4)),
     "branching": (lambda: Forward(lambda m, x: m.a(x) if x.sum() > -1e9 else x, a=mlp()), (6,)),
-    "always random": (lambda: Forward(lambda m, x: m.a(F.dropout(x, 0.05)), a=mlp()), (6,)),
+    "always random": (lambda: Forward(lambda m, x: m.a(x + 0.01 * torch.randn_like(x)), a=mlp()), (6,)),
     "in place": (lambda: Forward(lambda m, x: m.a(x.mul_(2)), a=mlp(nn.ReLU(inplace=True))), (6,)),
     "bfloat16": (lambda: mlp().bfloat16(), (6,)),
 }
@@ -175,7 +175,8 @@ def test_any_model_with_continuous_inputs(name):
     build, shape = MODELS[name]
     model, train = build(), clients([1, 9, 12], shape)
     method = fw.Method(
-        schedule=fw.Delayed(delays={0: 1, 2: 2}), stages=[fw.Inversion(iterations=25, warm_iterations=3)]
+        schedule=fw.Delayed(delays={0: 1, 2: 2}),
+        stages=[fw.Inversion(iterations=25, warm_iterations=3, switch_back=True)],
     )
     before = global_state()
     one, two = (fw.simulate(model, train, method=method, rounds=4, workers=workers) for workers in (1, 2))

@@ -204,7 +204,11 @@ def test_fewer_in_flight_than_the_buffer_holds_is_valid():
 
 @pytest.mark.parametrize(
     ("schedule", "message"),
-    [(fw.Buffered(size=3), "can never fill.*only 2 have data"), (fw.Delayed(delays={3: 1}), "name client 3")],
+    [
+        (fw.Buffered(size=3), "can never fill.*only 2 have data"),
+        (fw.Delayed(delays={3: 1}), "name client 3"),
+        (fw.Sync(over_selection=0.3), "needs spare clients"),
+    ],
 )
 def test_a_schedule_that_does_not_fit_the_population_is_refused(schedule, message):
     with pytest.raises(ValueError, match=message):

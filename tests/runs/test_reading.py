@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import hypothesis
@@ -218,3 +219,29 @@ def test_another_method_keeps_what_it_can_of_the_files_schedule(from_text, text,
 def test_the_experiments_are_valid_and_survive_being_written_out(from_text, file):
     experiment = read_experiment(file)
     assert from_text(tomli_w.dumps(experiment.table())).table() == experiment.table()
+
+
+@pytest.mark.parametrize("name", ["fedavg", "inversion"])
+def test_another_kind_of_schedule_has_its_own_defaults_under_any_preset(name):
+    assert settings(f"method={name}", "method.schedule=delayed").method.schedule == fw.Delayed()
+
+
+def test_none_unsets(from_text):
+    text = 'drift = "a.npz"\nclock.late.label = 1\nmethod.upload.share = 0.5\nmethod.stages = "clip"'
+    unset = (f"{key}=None" for key in ("drift", "clock.late", "method.upload", "method.stages"))
+    assert from_text(text, *unset).table() == settings().table()
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("clock.durations=gauss", "'half-normal', 'exponential', 'log-normal', 'uniform' or 'fixed' or a list"),
+        ("clock.late.delay=5", "clock.late.label must be set too"),
+        ("clock.late=5", "clock.late.KEY = VALUE"),
+        ("method.stages=[firstorde]", "did you mean 'first-order'"),
+        ("method.stages.0.norm=1", "as in method.stages.clip.norm=2"),
+    ],
+)
+def test_a_wrong_clock_or_stage_is_explained(assignment, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        settings(assignment)

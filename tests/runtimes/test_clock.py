@@ -20,7 +20,7 @@ def run(clock, schedule=None, train=None, rounds=5, **options):
     [
         ({}, (2 / math.pi) ** 0.5, (1 - 2 / math.pi) ** 0.5),
         ({"durations": "exponential", "scale": 3}, 3, 3),
-        ({"durations": "log-normal", "sigma": 0.5}, math.exp(0.125), (math.exp(0.5) - math.exp(0.25)) ** 0.5),
+        ({"durations": "LogNormal", "sigma": 0.5}, math.exp(0.125), (math.exp(0.5) - math.exp(0.25)) ** 0.5),
         ({"durations": "Uniform"}, 0.5, 12**-0.5),
         ({"durations": [1, 3]}, 2, 1),
         ({"durations": lambda client, random: random.gamma(4)}, 4, 2),
@@ -111,6 +111,7 @@ def test_late_holders_are_stale_under_a_buffer():
         (lambda: fw.Late(label=1, share=0.5, clients=2), "not both"),
         (lambda: fw.Clock(durations=[]), "at least 1"),
         (lambda: fw.Clock(durations=[1, -1]), "greater than or equal to 0"),
+        (lambda: fw.Clock(sigma=2), "for log-normal"),
         (lambda: fw.Clock(dropout=1), "less than or equal"),
     ],
 )
@@ -122,3 +123,8 @@ def test_refusals(build, message):
 def test_a_users_impossible_duration_is_named():
     with pytest.raises(fw.TrainingError, match="client 0 a duration of nan"):
         run(fw.Clock(durations=lambda *_: math.nan))
+
+
+def test_a_large_cohorts_timeouts_all_come_together_and_do_not_stop_the_run():
+    result = run(fw.Clock(dropout=0.99, timeout=9), fw.Sync(cohort=12_000), clients([1]) * 12_000, rounds=2)
+    assert result.history["lost"].min() > 10_000

@@ -124,3 +124,28 @@ def test_clients_of_1_3_and_21_rows_all_train(middle):
 
     result = fw.simulate(mlp(middle), clients([1, 3, 21]), method=fw.Method(stages=[Watch()]), rounds=2)
     assert result.history["clients"].to_list() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "slowness"),
+    [(fw.Delayed(), 1), (fw.Tiers(), 3), (fw.Buffered(), 0.02), (fw.Async(concurrency=40), 0.02)],
+    ids=repr,
+)
+def test_a_cohort_or_tier_of_bad_clients_does_not_stop_the_healthy_ones(schedule, slowness):
+    train, clock = clients([4] * 40), fw.Clock(durations="fixed", slowness=dict.fromkeys(range(10), slowness))
+    for x, _ in train[:10]:
+        x.fill_(float("nan"))
+    with pytest.warns(fw.ClientWarning):
+        result = fw.simulate(mlp(), train, method=fw.Method(schedule=schedule), rounds=5, clock=clock)
+    assert result.clients["updates"].sum() >= 5
+    assert {failure.client for failure in result.failures} == set(range(10))
+
+
+def test_the_run_stops_once_clients_that_had_trained_well_all_diverge():
+    class Explosive(fw.LocalSgd):
+        def rate(self, work):
+            return 1e12 if work.version >= 10 else 0.1
+
+    method = fw.Method(schedule=fw.Delayed(cohort=10), local=Explosive())
+    with pytest.raises(fw.TrainingError, match="round 11: every client failed"):
+        fw.simulate(mlp(), clients([40] * 50), method=method)

@@ -119,5 +119,8 @@ def test_a_run_stops_at_its_target():
     data = clients([40] * 4)
     accuracies = fw.simulate(mlp(), data, data, method="fedbuff", target_accuracy=0.8).history["accuracy"]
     assert accuracies[:-1].max() < 0.8 <= accuracies[-1]
+    sampled = fw.simulate(mlp(), data, data, method="fedbuff", target_accuracy=0.8, eval_clients=1)
+    assert sampled.history["accuracy"][-1] == pytest.approx(sampled.clients["accuracy"].sum() / 4)
+    assert sampled.history["accuracy"][-1] >= 0.8
     with pytest.raises(ValueError, match="needs test data"):
         fw.simulate(mlp(), data, target_accuracy=0.8)

@@ -12,9 +12,11 @@ from fedweave.cli.terminal import results, tell
 from fedweave.runs.audit.audit import SHEET, TABLE, Audit
 from fedweave.runs.experiment import Experiment
 
-_LEGEND = """Inputs: the correlation with the nearest real row, and the PSNR in dB. Labels: the share that is right.
-Anything above a blind guess has leaked. A stronger attack may recover more.
-"""
+_LEGEND = (
+    "Inputs: the correlation with the nearest real row, and the PSNR in dB. Labels: the share that is right. Above a "
+    "blind guess, something has leaked, if only what a class looks like. Above other clients' rows, single rows have. "
+    "Low figures prove no safety: more --iterations, or a stronger attack, may recover more.\n"
+)
 _CASES = {"all": "Clients with all their rows", "one": "Clients with one row, the worst case"}
 
 

@@ -34,9 +34,10 @@ def _describe(run: Run) -> None:
     tested = sum(len(rows[1]) for rows in (data.test or {}).values())
     rows = f"{sum(sizes):,} training and {tested:,} test rows of shape {'x'.join(map(str, data.shape))}"
     split = data.partition.kind if data.partition else f"by {experiment.data.client}"
+    each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
     tell("Data", f"{experiment.data.path}: {rows}, {len(data.classes)} classes")
-    tell("Clients", f"{len(sizes):,} ({split}), with {min(sizes):,} to {max(sizes):,} training rows each")
+    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each")
     if experiment.drift:
         tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
     if late := experiment.clock.late:
@@ -61,11 +62,11 @@ def _conclude(run: Run) -> None:
     if tested := sorted((value, name) for name, value in by_class.items() if value is not None):
         tell("Classes", "the worst are " + ", ".join(f"{name} ({value:.3f})" for value, name in tested[:3]))
     if (target := run.experiment.target_accuracy) is not None:
-        tell("Target", f"{target:g} was {'' if (last['accuracy'] or 0) >= target else 'not '}reached")
+        tell("Target", f"{target:g} was {'' if run.experiment.reached(last['accuracy']) else 'not '}reached")
     tell("Trips", _trips(run))
     if run.result.failures:
         tell("Left out", f"{len(run.result.failures):,} updates; clients.csv says whose, and why")
-    tell("Trained", f"{last['round']:,} rounds in {history['seconds'].sum():.1f} s")
+    tell("Trained", f"{last['round']:,} round{'s' * (last['round'] > 1)} in {history['seconds'].sum():.1f} s")
     tell("Saved", run.folder.path)
 
 

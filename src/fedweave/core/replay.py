@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from fedweave.core.cores import Cores
 from fedweave.core.flat import Snapshot
 
 
@@ -38,12 +40,14 @@ class Replayer(ABC):
 class Replay(ABC):
     together: int
     """How many turns are best replayed as one batch."""
-    is_random: bool
-    """Whether the model draws from global generators even without dropout, so that threads cannot share them."""
     drifts: bool
     """Whether clients' data changes during the run."""
     sparse: bool
     """Whether clients send only some of an update's values, so that a zero says nothing."""
+
+    @abstractmethod
+    def session(self, seed: int) -> AbstractContextManager[Cores]:
+        """Replay only inside this, and only on the cores that it gives."""
 
     @abstractmethod
     def noise(self, rows: int, random: np.random.Generator) -> Synthetic:

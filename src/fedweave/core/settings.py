@@ -38,7 +38,8 @@ class Settings(BaseModel):
         if isinstance(value, bool) and annotation is not bool:  # pydantic would read it as 0 or 1
             raise ValueError(f"{key} cannot be {str(value).lower()}")
         words = [word for option in (annotation, *get_args(annotation)) for word in get_args(option)]
-        return value.lower() if isinstance(value, str) and value.lower() in words else value
+        alike = (word for word in words if isinstance(word, str) and _spelling(word) == _spelling(value))
+        return next(alike, value) if isinstance(value, str) else value
 
     def table(self) -> dict[str, Any]:
         """Every setting that has a value, nested as in an experiment file."""
@@ -91,13 +92,17 @@ class Part(Settings):
             return super()._validate_settings(value, validate)
         settings = {"kind": value} if isinstance(value, str) else dict(value)
         if "kind" not in settings:
-            raise ValueError(f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
+            raise ValueError(f"needs a kind: one of {', '.join(cls.kind_names())}")
         return cls.of_kind(settings.pop("kind")).model_validate(settings)
+
+    @classmethod
+    def kind_names(cls) -> list[str]:
+        return sorted(member.kind for member in cls.kinds.values())
 
     @classmethod
     def of_kind(cls, kind: object) -> type[Self]:
         if _spelling(kind) not in cls.kinds:
-            raise unknown(cls.noun, str(kind), cls.kinds)
+            raise unknown(cls.noun, str(kind), cls.kind_names())
         return cls.kinds[_spelling(kind)]
 
     def table(self) -> dict[str, Any]:

@@ -141,13 +141,16 @@ class Updates:
         weights = self.weights * _column("factors", factors, len(self))
         return self.replace(weights=weights, scale=self.scale * float(weights.sum()))
 
-    def from_starts(self, stepped: Tensor) -> Tensor:
-        """Where the step that led from the current weights to `stepped` leads from the rows' own starting weights."""
+    def from_starts(self, stepped: Tensor, reach: float = 1.0) -> Tensor:
+        """Where the step from the current weights to `stepped` leads if it begins at the rows' own starting weights.
+
+        With `reach`, it begins only that share of the way to them.
+        """
         current, shares = self.context.current.weights, dict[Snapshot, float]()
         for start, share in zip(self.context.starts, (self.weights * ~self.compensated).tolist(), strict=True):
             shares[start] = shares.get(start, 0.0) + share
         for start, share in shares.items():
-            stepped = stepped.add(start.weights - current, alpha=share)
+            stepped = stepped.add(start.weights - current, alpha=reach * share)
         return stepped
 
     def without_weightless(self) -> Self:

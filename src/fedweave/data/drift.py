@@ -15,7 +15,7 @@ from fedweave.data.sources import DataSettings
 class Drift(Settings):
     """Each row is replaced, in its turn, by one of the same class from another source."""
 
-    path: str = Field(min_length=1, description="The second source, in any format that `data.path` takes.")
+    path: str = Field(min_length=1, description="The second source, in any format that `data.path` takes. Required.")
     features: str | None = Field(default=None, description="Its NPZ array of features.")
     label: str | None = Field(default=None, description="Its NPZ array of labels.")
     rate: float = Field(default=1.0, ge=0, description="Rows replaced per client and round.")

@@ -128,11 +128,11 @@ class _Lazy(Clients):
         return self._build(np.linspace(0, len(self.names) - 1, min(_SAMPLED, len(self.names)), dtype=int).tolist())
 
     def _build(self, indices: list[int]) -> dict[int, Rows]:
-        """A builder that draws from global generators gives the same client every time, in any process."""
+        """A builder that draws from global generators gives the same client every time, to train or to test."""
         built = {}
         with borrowed_globals():
             for index in indices:
-                seed_globals(derive(0, self.purpose, index))
+                seed_globals(derive(0, "lazy client", index))
                 try:
                     data = self._population[index]
                 except Exception as error:

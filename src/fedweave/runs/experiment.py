@@ -34,6 +34,8 @@ class PresetMethod(Method):
         """The settings that differ from the preset's, by dotted key."""
         original = PresetMethod.model_validate(_filled({"preset": self.preset}))
         changed = differences(self.table(), original.table())
+        if type(self.schedule) is not type(original.schedule):
+            changed["schedule"] = self.schedule.table()
         if "stages" in changed:
             kinds = [stage.kind for stage in self.stages]
             del changed["stages"]
@@ -82,7 +84,10 @@ def _preset_of(method: Table) -> Method:
 
 def _filled(changes: Table) -> Table:
     """The preset's settings with `changes` applied. A preset that names no server optimizer leaves it to the rule."""
-    base = _preset_of(changes).table()
+    method = _preset_of(changes)
+    # Another kind of schedule has defaults of its own, which the preset's defaults must not replace.
+    schedule = {"kind": method.schedule.kind} | method.schedule.model_dump(exclude_defaults=True)
+    base = method.table() | {"schedule": schedule}
     if "server" in changes and "server" not in base:
         others = merged(base, changes) | {"server": None}
         base["server"] = PresetMethod.model_validate(others).pipeline().server.table()

@@ -30,13 +30,19 @@ def _line(key: str, problems: list[ErrorDetails]) -> str:
         return _unknown(f"{key}." if key else "", first["ctx"]["key"], first["ctx"]["settings"])
     if first["type"] == "value_error":
         return f"{key}: {first['ctx']['error']}" if key else str(first["ctx"]["error"])
-    wanted = " or ".join(_wanted(problem) for problem in problems)
+    if first["type"] == "missing":
+        return f"{key} must be set too"
+    wanted = " or ".join(_wanted(problem) for problem in problems if problem["type"] != "callable_type")
     return f"{key} {wanted.replace(' or should be ', ' or ')}, but is {first['input']!r:.100}"
 
 
 def _wanted(problem: ErrorDetails) -> str:
     if problem["type"] in ("model_type", "dict_type"):
-        return "should be a table of settings"
+        return f"should be a table of settings, as in {'.'.join(map(str, problem['loc']))}.KEY = VALUE"
+    if problem["type"] == "literal_error":
+        return f"should be {problem['ctx']['expected']}"
+    if problem["type"] == "too_short":
+        return "should be a list that is not empty"
     if problem["type"] == "tuple_type":
         return "should be a list, in square brackets"
     return problem["msg"].removeprefix("Input ").partition(", ")[0].replace("a valid ", "a ").replace("a int", "an int")
@@ -45,7 +51,7 @@ def _wanted(problem: ErrorDetails) -> str:
 def _unknown(table: str, key: str, settings: type[Settings]) -> str:
     choices = list(settings.model_fields)
     if issubclass(settings, Part) and (
-        takers := [name for name, kind in settings.kinds.items() if key in kind.model_fields]
+        takers := [kind.kind for kind in settings.kinds.values() if key in kind.model_fields]
     ):
         return f"unknown setting {table + key!r} for {settings.kind}; it needs {table}kind = {' or '.join(takers)}"
     own = [table + choice for choice in choices]

@@ -85,6 +85,8 @@ def _assignment(text: str) -> tuple[str, Any]:
         return key, tomllib.loads(f"value = {value}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
         text = value.strip()  # text needs no quotes, even in a list
+        if text.lower() == "none":
+            return key, [] if key.strip().lower() == "method.stages" else None
         listed = text.startswith("[") and text.endswith("]")
         return key, [item.strip() for item in text[1:-1].split(",")] if listed else text
 
@@ -103,7 +105,8 @@ def _tidied(value: Any, depth: int = 0) -> Any:
         return value
     table: Table = {}
     for written, item in value.items():
-        key = written.strip().lower().replace("-", "_")
+        key = written.strip().lower()
+        key = key if key.lstrip("-").isdigit() else key.replace("-", "_")
         if key in table:
             raise ValueError(f"{key} is set twice, once as {written}")
         inner_key = _SHORTHANDS.get(depth, {}).get(key)
@@ -116,9 +119,9 @@ def _tidied(value: Any, depth: int = 0) -> Any:
 def _over_file(table: Table, given: Table) -> Table:
     """An option replaces whatever in the file it contradicts."""
     table = dict(table)
-    if isinstance(given.get("data"), dict) and "client" in given["data"]:
+    if isinstance(given.get("data"), dict) and given["data"].get("client"):
         table.pop("partition", None)
-    if "partition" in given and isinstance(table.get("data"), dict):
+    if given.get("partition") and isinstance(table.get("data"), dict):
         table["data"].pop("client", None)
     old, new = table.get("method"), given.get("method")
     if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
@@ -136,6 +139,6 @@ def _schedule_for(name: str, written: Table, changed: Table) -> Table:
     """The file's own choice of schedule stays, unless a schedule is all that the new preset stands for."""
     method = preset(name)
     if "kind" in changed and (method.stages or isinstance(method.schedule, Sync)):
-        return changed
+        return written
     own = {"schedule": changed | {"kind": written["kind"]}}
     return merged(own, {"schedule": {"kind": method.schedule.kind}})["schedule"]

@@ -37,8 +37,11 @@ def _changed_by_kind(stages: list[Any], changes: Table) -> list[Any]:
     """`{"inversion": {"rows": 4}}` changes that stage, or adds it at the end."""
     tables = [{"kind": stage} if isinstance(stage, str) else stage for stage in stages]
     for name, settings in changes.items():
-        if not isinstance(settings, dict):
-            raise ValueError(f"a stage's setting is named with its kind: method.stages.KIND.{name}")
+        if name.isdigit() or not isinstance(settings, dict):
+            raise ValueError(
+                f"method.stages.{name}: list the stages, as in method.stages=[clip], or name a setting by its stage's "
+                "kind, as in method.stages.clip.norm=2"
+            )
         kind = Stage.of_kind(name)
         own = (at for at, table in enumerate(tables) if isinstance(table, dict) and "kind" in table)
         at = next((at for at in own if Stage.of_kind(tables[at]["kind"]) is kind), len(tables))

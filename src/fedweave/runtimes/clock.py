@@ -6,7 +6,6 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
-from fedweave.core.errors import unknown
 from fedweave.core.randomness import borrowed_globals, generator
 from fedweave.core.settings import Settings, by_client
 from fedweave.engine.clients import Clients
@@ -19,7 +18,7 @@ Observed = Annotated[tuple[Annotated[float, Field(ge=0, le=1e15)], ...], Field(m
 class Late(Settings):
     """Slowness that is tied to data: the largest holders of one class are late."""
 
-    label: int | str = Field(description="The class.")
+    label: int | str = Field(description="The class. Required.")
     delay: int = Field(
         default=40, ge=0, le=10**9, description="The rounds that they miss: they take `1 + delay` times as long."
     )
@@ -50,7 +49,8 @@ class Late(Settings):
         label = str(self.label)
         alike = [at for at, name in enumerate(names) if name.lower() == label.lower()]
         if label not in names and len(alike) != 1:
-            raise unknown("late class", label, names[:100])
+            shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+            raise ValueError(f"unknown late class {label!r}; the classes are {shown}")
         return names.index(label) if label in names else alike[0]
 
 
@@ -63,7 +63,9 @@ class Clock(Settings):
         "durations to draw from. From Python, also a function of `(client, generator)`.",
     )
     scale: float = Field(default=1.0, ge=0, le=1e15, description="Multiplies every duration.")
-    sigma: float = Field(default=1.0, ge=0, le=10, description="The deviation of a `log-normal` duration's logarithm.")
+    sigma: float | None = Field(
+        default=None, gt=0, le=10, description="The deviation of a `log-normal` duration's logarithm. Default: 1."
+    )
     spread: float = Field(
         default=0.0, ge=0, le=10, description="Each client's lasting slowness is log-normal, with this deviation."
     )
@@ -75,6 +77,12 @@ class Clock(Settings):
     timeout: float | None = Field(
         default=None, gt=0, description="A trip is given up after this long. Without it, a dropout is noticed when due."
     )
+
+    @model_validator(mode="after")
+    def _sigma_applies(self) -> Self:
+        if self.sigma and self.durations != "log-normal":
+            raise ValueError("sigma is for log-normal durations; scale stretches any, and spread makes clients differ")
+        return self
 
     def slowness_of(self, clients: int, late: Sequence[int], seed: int) -> np.ndarray:
         """Each client's lasting factor."""
@@ -93,7 +101,7 @@ class Clock(Settings):
             case "exponential":
                 return random.standard_exponential(count)
             case "log-normal":
-                return random.lognormal(0, self.sigma, count)
+                return random.lognormal(0, self.sigma or 1.0, count)
             case "uniform":
                 return random.random(count)
             case tuple(observed):

@@ -32,11 +32,18 @@ class Evaluation:
 
     def __call__(self, model: Snapshot, round_: int) -> dict[str, float | None]:
         """The history's columns, which are empty in a round that is not evaluated."""
-        settings, test = self._settings, self._test
+        settings = self._settings
         if round_ % settings.eval_every and round_ < settings.rounds:
             return dict.fromkeys((*METRICS, *self._columns))
-        clients = self._at_end if round_ == settings.rounds else self._sampled
-        scores, tally = self._engine.evaluate(model, clients, derive(settings.seed, "test", round_))
+        if round_ < settings.rounds:
+            figures = self._score(model, round_, self._sampled)
+            if len(self._sampled) == len(self._at_end) or not settings.reached(figures["accuracy"]):
+                return figures
+        return self._score(model, round_, self._at_end)
+
+    def _score(self, model: Snapshot, round_: int, clients: np.ndarray) -> dict[str, float | None]:
+        test = self._test
+        scores, tally = self._engine.evaluate(model, clients, derive(self._settings.seed, "test", round_))
         has_rows = test.sizes[clients] > 0
         clients = clients[has_rows]
         losses, accuracies = per_client(scores[has_rows], test.sizes[clients])

@@ -1,18 +1,20 @@
 """Naming the clients that fail, and stopping a run that can get nowhere."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
 
 from fedweave.core.errors import ClientWarning, TrainingError, name_clients
-from fedweave.core.server import Failure, Step
+from fedweave.core.server import Failure, ServerState, Step
 from fedweave.engine.clients import Clients
 
-_FAILING_CLIENTS = 10  # with small cohorts, a round may fail by bad luck alone
-_FAILED_REFILLS = 200
-_LOST_IN_A_ROW = 10_000
+# Of different clients that fail in a row. A cohort or a tier may hold only bad ones, while the others are well.
+_MOST_PROVEN, _MOST_DIVERGED, _MOST_FAILING = 10, 100, 1000
+_TRIES_TO_FILL, _MOST_REFILLS = 200, 100_000
+_MOST_LOST = 10_000
 
 
 def warn(message: str) -> None:
@@ -20,39 +22,48 @@ def warn(message: str) -> None:
 
 
 class Setbacks:
-    def __init__(self, train: Clients) -> None:
+    def __init__(self, train: Clients, state: ServerState) -> None:
         self.failures: list[Failure] = []
-        self._names = train.names
-        self._hopeless_at = min(_FAILING_CLIENTS, int(np.count_nonzero(train.has_data)))
+        self.updates: Counter[int] = Counter()
+        """By client, those that were used."""
+        self._names, self._population, self._state = train.names, int(np.count_nonzero(train.has_data)), state
         self._failing: dict[int, Failure] = {}
         """The clients that have failed since the last usable update."""
-        self._refills = self._lost = self._all_lost = 0
-        self._round_has_updates = self._run_has_updates = False
+        self._refills = self._lost = self._all_lost = self._first_since_return = 0
 
-    def ended(self, returned: bool, round_: int) -> None:
-        """Note the end of a trip."""
-        self._lost = 0 if returned else self._lost + 1
-        if self._lost >= _LOST_IN_A_ROW:
+    def ended(self, number: int, returned: bool) -> None:
+        """Note a trip's end. Only new trips count as lost in a row, since a cohort's timeouts all come together."""
+        if returned:
+            self._lost, self._first_since_return = 0, self._state.dispatched
+            return
+        self._lost += number >= self._first_since_return
+        if self._lost >= _MOST_LOST:
+            round_ = self._state.version + 1
             raise TrainingError(f"round {round_}: {self._lost:,} trips in a row were lost; raise the clock's timeout")
 
     def trained(self, count: int, failures: list[Failure]) -> None:
         """Note the failures among `count` trained clients."""
         if len(failures) < count:
-            self._failing, self._refills, self._round_has_updates = {}, 0, True
+            self._failing, self._refills = {}, 0
             return
         self._failing |= {failure.client: failure for failure in failures}
         self._refills += 1
-        if len(self._failing) >= self._hopeless_at and not self._round_has_updates:
-            raise self._stop(failures[0].round, "every client failed")
-        if self._refills >= _FAILED_REFILLS:
-            raise self._stop(failures[0].round, "the buffer cannot fill, since all other clients fail")
+        failing, round_ = self._failing.values(), failures[0].round
+        if (
+            len(failing) >= min(_MOST_FAILING, self._population)
+            or sum("diverged" in failure.reason for failure in failing) >= _MOST_DIVERGED
+            or sum(failure.client in self.updates for failure in failing) >= _MOST_PROVEN
+        ):
+            raise self._stop(round_, "every client failed")
+        nobody_else = len(failing) + sum(len(held.tasks) for held in self._state.held) >= self._population
+        if self._refills >= (_TRIES_TO_FILL if nobody_else else _MOST_REFILLS):
+            raise self._stop(round_, "the buffer cannot fill, since only failing clients return")
 
     def stepped(self, step: Step, is_last: bool) -> None:
         self.failures += step.failures
-        self._all_lost += step.lost
-        self._run_has_updates |= bool(step.tasks)
-        self._refills, self._round_has_updates = 0, False
-        if is_last and not self._run_has_updates:
+        self.updates.update(task.client for task in step.tasks)
+        self._all_lost, self._refills = self._all_lost + step.lost, 0
+        if is_last and not self.updates:
             if self._failing:
                 raise self._stop(step.round, "every client failed")
             cause = "every trip dropped out or timed out" if self._all_lost else "the delays outlast the run"

@@ -22,8 +22,15 @@ class RunSettings(Settings):
         default=None, ge=1, description="Evaluate a fixed sample of this many clients, but all after the last round."
     )
     target_accuracy: float | None = Field(
-        default=None, gt=0, le=1, description="Stop at the first evaluation whose `accuracy` reaches this."
+        default=None,
+        gt=0,
+        le=1,
+        description="Stop at the first evaluation whose `accuracy`, over all clients, reaches this.",
     )
     workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
     engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
     clock: Clock = Field(default_factory=Clock, description="How long clients take; see `[clock]`.")
+
+    def reached(self, accuracy: float | None) -> bool:
+        """Whether there is a target, and `accuracy` meets it."""
+        return bool(self.target_accuracy and accuracy and accuracy >= self.target_accuracy)

@@ -1,7 +1,6 @@
 """The simulator: drives the server with the engine and a virtual clock, on one machine."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -118,7 +117,7 @@ class Simulation:
             raise ValueError("target_accuracy needs test data")
         method = preset(method) if isinstance(method, str) else method
         self._settings, self.workers = settings, settings.workers or available_cores()
-        with plain_torch(), use_cores(1):
+        with _plain_torch(), use_cores(1):
             self._job = job = prepare_job(model, method.pipeline(), train, test, loss)
             self.schedule, classes = job.pipeline.schedule, classes or range(job.classes)
             self.late = settings.clock.late.holders(job.train, classes) if settings.clock.late else []
@@ -128,10 +127,10 @@ class Simulation:
         self._server = Server(
             job.pipeline, self._model, job.view.groups, job.train.has_data, settings.seed, self._slowness, replay
         )
-        self._timeline, self._setbacks = Timeline(settings.clock, self._slowness, settings.seed), Setbacks(job.train)
+        self._timeline = Timeline(settings.clock, self._slowness, settings.seed)
+        self._setbacks = Setbacks(job.train, self._server.state)
         self._evaluation = job.test and Evaluation(self._engine, job.test, classes, settings)
         self._trip_bytes = trip_bytes(self._model, job.pipeline.upload)
-        self._updates_used: Counter[int] = Counter()
         self.engine = self._engine.choice
         self.history: list[Round] = []
         for clients in (job.train, job.test):
@@ -139,7 +138,7 @@ class Simulation:
                 warn(f"{clients.describe(empty)}: no rows, so skipped")
 
     def run(self, on_round: Callable[[Round], None] | None = None) -> None:
-        with plain_torch(), use_cores(self.workers), closing(self._engine):
+        with _plain_torch(), use_cores(self.workers), closing(self._engine):
             while not self._is_over():
                 row = self._round()
                 self.history.append(row)
@@ -155,12 +154,12 @@ class Simulation:
         history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
         history = history.select(sorted(history.columns, key=lambda name: name.startswith(CLASS_COLUMN)))
         scored = self._evaluation.latest if self._evaluation else None
-        clients = client_table(job.train, job.test, scored, failures, self._slowness, self._updates_used)
+        clients = client_table(job.train, job.test, scored, failures, self._slowness, self._setbacks.updates)
         return Result(model, history, clients, failures, self.engine, len(state.in_flight) + len(state.buffered))
 
     def _is_over(self) -> bool:
-        target, accuracy = self._settings.target_accuracy, self.history[-1].get("accuracy") if self.history else None
-        return len(self.history) >= self._settings.rounds or bool(target and accuracy and accuracy >= target)
+        accuracy = self.history[-1].get("accuracy") if self.history else None
+        return len(self.history) >= self._settings.rounds or self._settings.reached(accuracy)
 
     def _round(self) -> Round:
         start, server = time.perf_counter(), self._server
@@ -171,7 +170,6 @@ class Simulation:
         step = server.step()
         self._timeline.after_step(step.round, server.state.in_flight)
         self._setbacks.stepped(step, step.round == self._settings.rounds)
-        self._updates_used.update(task.client for task in step.tasks)
         tested = self._evaluation(server.state.model, step.round) if self._evaluation else {}
         return {"round": step.round, "seconds": time.perf_counter() - start} | tested | self._figures(step)
 
@@ -184,7 +182,7 @@ class Simulation:
                 number, returned = timeline.advance()
                 if number in server.state.in_flight:
                     (server.arrive if returned else server.lose)(number)
-                    self._setbacks.ended(returned, round_)
+                    self._setbacks.ended(number, returned)
             elif not server.ready:
                 raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
 
@@ -204,7 +202,7 @@ class Simulation:
 
 
 @contextmanager
-def plain_torch() -> Iterator[None]:
+def _plain_torch() -> Iterator[None]:
     """The caller's modes hold for its own thread alone, so they would make results depend on who trains a client."""
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         yield

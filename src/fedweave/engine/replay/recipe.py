@@ -25,10 +25,10 @@ def recipe_of(program: LocalProgram, version: int, rows: int, gradients: int) ->
     Momentum, weight decay and the like still act on every step, at no cost, since they only change coefficients.
     """
     steps = _Symbolic(version, rows, gradients=0, calls=0).run(program).calls_made
-    if not steps:
-        raise ValueError(f"{type(program).__name__} takes no gradient")
-    work = _Symbolic(version, rows, min(gradients, steps), steps).run(program)
-    return Recipe(np.stack(work.points), work.vectors[work.start] - work.vectors[work.weights])
+    work = _Symbolic(version, rows, min(gradients, steps) or 1, steps).run(program)
+    return Recipe(
+        np.stack(work.points or [work.vectors[work.start]]), work.vectors[work.start] - work.vectors[work.weights]
+    )
 
 
 class _Symbolic(Workspace):

@@ -1,6 +1,6 @@
 """The values that synthetic rows may take, and their loss."""
 
-from itertools import islice
+import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from fedweave.core.replay import Synthetic
 from fedweave.engine.job import Job
+from fedweave.engine.rows import TensorRows
 
 _CLIENTS_SEEN, _ROWS_SEEN = 100, 32
 _FIRST_NOISE = 0.3
@@ -18,34 +19,50 @@ _FIRST_NOISE = 0.3
 class _Scale:
     """Values are optimised in units of the real ones' deviation, so that one rate suits any data."""
 
-    def __init__(self, real: Tensor) -> None:
-        finite = real[real.isfinite()].double()
+    def __init__(self, real: Tensor, dtype: torch.dtype) -> None:
+        finite, self._dtype = real[real.isfinite()].double(), dtype
         self._mean, self._deviation = float(finite.mean()), float(finite.std(correction=0)) or 1.0
-        self._range = [(float(end) - self._mean) / self._deviation for end in finite.aminmax()]
-        self._dtype = real.dtype
+        self._ends = [float(end) for end in finite.aminmax()]
 
     def decode(self, values: Tensor) -> Tensor:
-        return (values * self._deviation + self._mean).to(self._dtype)
+        decoded = (values * self._deviation + self._mean).to(self._dtype)
+        # Rounding must not carry a probability past 1, and a clamp must not stop the slope there.
+        return decoded + (decoded.detach().clamp(*self._ends) - decoded.detach())
 
     def confine(self, values: Tensor) -> None:
-        values.clamp_(*self._range)
+        values.clamp_(*((end - self._mean) / self._deviation for end in self._ends))
 
 
 class Space:
-    """Inputs and real-valued targets stay within the range of a sample of real rows. Class labels are logits."""
+    """Inputs stay within the range of a sample of real rows.
+
+    Labels that choose among the model's outputs become logits. Any other targets are real numbers.
+    """
 
     def __init__(self, job: Job, output: Any) -> None:
-        seen = islice(filter(len, job.train.rows.values()), _CLIENTS_SEEN)
-        parts = [rows.take(np.arange(min(len(rows), _ROWS_SEEN))) for rows in seen]
+        clients = list(filter(len, job.train.rows.values()))
+        parts = [
+            rows.take(np.arange(min(len(rows), _ROWS_SEEN))) for rows in clients[:: -(-len(clients) // _CLIENTS_SEEN)]
+        ]
         x, y = (torch.cat(column) for column in zip(*parts, strict=True))
         if not x.is_floating_point():
             raise ValueError(f"it optimises inputs, which must be real numbers, but these are {x.dtype}, as for tokens")
-        self._loss, self._dtype = job.loss, job.view.dtype
-        self._inputs, self._targets = _Scale(x), _Scale(y) if y.is_floating_point() else None
-        self._takes_probabilities = job.loss is F.cross_entropy or type(job.loss) is nn.CrossEntropyLoss
-        labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1
-        if not (self._targets or (labelled and (y.ndim == 1 or self._takes_probabilities))):
-            raise ValueError("the targets must be real numbers, one class label per row, or labels for cross-entropy")
+        self._loss, self._dtype, self._inputs, self._targets = job.loss, job.view.dtype, _Scale(x, x.dtype), None
+        self._entropy = nn.CrossEntropyLoss() if job.loss is F.cross_entropy else job.loss
+        self._by_label = self._table_by_vmap
+        labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1 and output.shape[1] > 1
+        if y.is_floating_point() or not labelled:  # all rows count, since the rare ones are what this is for
+            self._targets = _Scale(
+                torch.cat([y, *(rows.y for rows in clients if isinstance(rows, TensorRows))]), x.dtype
+            )
+        elif type(self._entropy) is not nn.CrossEntropyLoss:
+            if y.ndim > 1:
+                raise ValueError("with several labels per row, the loss must be torch's cross-entropy")
+            try:
+                with warnings.catch_warnings(action="error"):
+                    torch.testing.assert_close(self._table_by_vmap(output[:1]), self._table(output[:1]), equal_nan=True)
+            except (RuntimeError, ValueError, AssertionError, Warning):
+                self._by_label = self._table
         self._shapes = x.shape[1:], (y if self._targets else output).shape[1:]
 
     def noise(self, rows: int, random: np.random.Generator) -> Synthetic:
@@ -64,11 +81,29 @@ class Space:
 
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         """The user's loss; for class probabilities, its expectation."""
-        if self._targets or self._takes_probabilities:
+        if self._targets:
             return self._loss(output, targets)
+        if type(self._entropy) is nn.CrossEntropyLoss:
+            return _expected_entropy(self._entropy, output, targets)
+        return (targets * self._by_label(output).nan_to_num(0.0)).sum(1).mean()  # an ignored label's loss is NaN
 
-        def of_one(row: Tensor, label: Tensor) -> Tensor:
-            return self._loss(row[None].clone(), label[None]).reshape(())
+    def _loss_of(self, row: Tensor, label: Tensor) -> Tensor:
+        return self._loss(row[None].clone(), label[None]).reshape(())
 
-        by_label = torch.vmap(torch.vmap(of_one, (None, 0)), (0, None))(output, torch.arange(output.shape[1]))
-        return (targets * by_label.nan_to_num(0.0)).sum(1).mean()  # an ignored label's loss is NaN
+    def _table(self, output: Tensor) -> Tensor:
+        """Each row's loss under each label."""
+        labels = torch.arange(output.shape[1])
+        return torch.stack([torch.stack([self._loss_of(row, label) for label in labels]) for row in output])
+
+    def _table_by_vmap(self, output: Tensor) -> Tensor:
+        return torch.vmap(torch.vmap(self._loss_of, (None, 0)), (0, None))(output, torch.arange(output.shape[1]))
+
+
+def _expected_entropy(loss: nn.CrossEntropyLoss, output: Tensor, probabilities: Tensor) -> Tensor:
+    """For labels torch divides by the sum of their weights, but for probabilities it would divide by their number."""
+    if loss.weight is None and loss.ignore_index < 0:
+        return F.cross_entropy(output, probabilities, reduction=loss.reduction, label_smoothing=loss.label_smoothing)
+    counted = torch.arange(output.shape[1]) != loss.ignore_index
+    weights = counted.to(output.dtype) if loss.weight is None else counted * loss.weight
+    total = F.cross_entropy(output, probabilities, weights, reduction="sum", label_smoothing=loss.label_smoothing)
+    return total / (probabilities.movedim(1, -1) * weights).sum() if loss.reduction == "mean" else total

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from fedweave.core.updates import Updates
 from fedweave.methods.schedules.concurrent import Concurrent
-from fedweave.methods.staleness import polynomial
 
 _USUAL_SIZE, _USUAL_CONCURRENCY = 10, 100
 
@@ -42,9 +41,6 @@ class Buffered(Concurrent):
     def flush_at(self) -> int:
         assert self.size
         return self.size
-
-    def discount(self, staleness: int) -> float:
-        return polynomial(staleness, self.exponent)
 
     def discounted(self, updates: Updates, discounts: np.ndarray) -> Updates:
         damped = updates.discounted(discounts)

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fedweave.core.messages import Task
 from fedweave.core.parts import Roster, Schedule
+from fedweave.methods.staleness import polynomial
 
 _DRAWN_AHEAD = 1024  # making a generator for every trip would cost a small model a tenth of its time
 _LEAST_IDLE = 1 / 8
@@ -52,6 +53,9 @@ class Concurrent(Schedule):
 
     def admits(self, staleness: int) -> bool:
         return self.max_staleness is None or staleness <= self.max_staleness
+
+    def discount(self, staleness: int) -> float:
+        return polynomial(staleness, self.exponent)
 
     def weight(self, size: int) -> float:
         return 1.0

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedweave.core.updates import Updates
 from fedweave.methods.schedules.concurrent import Concurrent
-from fedweave.methods.staleness import polynomial
 
 _USUAL_CONCURRENCY = 10  # every arrival is a step, so staleness is about the concurrency
 
@@ -27,6 +26,5 @@ class Async(Concurrent):
         return self.model_copy(update={"concurrency": self.concurrency or min(_USUAL_CONCURRENCY, clients)})
 
     def merge(self, updates: Updates, stepped: Tensor, state: Any) -> tuple[Tensor, Any]:
-        staleness = 0 if updates.compensated[0] else int(updates.staleness[0])
-        share = self.mixing * polynomial(staleness, self.exponent)
-        return updates.context.current.weights.lerp(updates.from_starts(stepped), share), state
+        discounted = updates.from_starts(stepped, updates.scale)  # the scale of a single row is its discount
+        return updates.context.current.weights.lerp(discounted, self.mixing), state

@@ -1,7 +1,7 @@
 """Synchronous rounds."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -18,6 +18,13 @@ class Sync(Schedule):
     over_selection: float = Field(
         default=0.0, ge=0, description="Start this share more, such as 0.3, and keep the first `cohort` to finish."
     )
+
+    def fitted(self, has_data: np.ndarray) -> Self:
+        if self.over_selection and self.cohort >= (clients := int(has_data.sum())):
+            raise ValueError(
+                f"over-selection needs spare clients; lower the schedule's cohort below the {clients:,} there are"
+            )
+        return self
 
     def select(self, roster: Roster, state: Any) -> tuple[list[int], Any]:
         started = math.ceil(round(min((1 + self.over_selection) * self.cohort, len(roster.clients)), 6))

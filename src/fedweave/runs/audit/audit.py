@@ -46,6 +46,7 @@ class Audit:
     ) -> None:
         if folder:
             require_unused(folder)
+        experiment = experiment.model_copy(update={"target_accuracy": None})  # it would hide the defences' cost
         self.defences, self.findings = defences(noises, experiment.method.upload), list[Finding]()
         self._data, self._model = materials(experiment)
         self._experiment, self._iterations = experiment, iterations

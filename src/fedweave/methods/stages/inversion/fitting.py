@@ -1,18 +1,14 @@
 """Finding synthetic data that reproduces an update."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.adam import adam
 
-from fedweave.core.cores import use_cores
-from fedweave.core.randomness import borrowed_globals
 from fedweave.core.replay import Replay, Replayer, Synthetic, Turn
 from fedweave.core.settings import Settings
 
@@ -60,11 +56,7 @@ class Fitting(Settings):
         def fit_batch(lane: int, batch: list[int]) -> None:
             fits.update(zip(batch, self._fit_together([targets[at] for at in batch], replay, lane), strict=True))
 
-        with (
-            use_cores(1 if replay.is_random else None) as cores,
-            borrowed_globals(seed) if replay.is_random else nullcontext(),
-            sdpa_kernel(SDPBackend.MATH),  # fused attention has no second derivative
-        ):
+        with replay.session(seed) as cores:
             cores.share(fit_batch, _batches(targets, replay.together))
         return [fits[at] for at in range(len(targets))]
 

@@ -49,7 +49,8 @@ class Inversion(Stage, Fitting):
             raise ValueError("Inversion needs the model and the local program, so it works only within a run")
         switching = self.switch_back and not replay.drifts and memory.switch.since is None
         if switching:
-            self._judge(updates, memory, replay)
+            with replay.session(derive(context.seed, "switch", context.version)):
+                self._judge(updates, memory, replay)
         share = memory.switch.share(context.version)
         rows = self._chosen(updates, memory) if share else []
         targets = [self._target(updates, row, memory, replay) for row in rows]
