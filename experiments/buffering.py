@@ -16,7 +16,7 @@ _RATES = (0.3, 0.1, 1.0, 0.03)
 
 # Twelve settings each. Every client takes one step, so the server's rate would only repeat the client's.
 _GRIDS = {
-    "FedAsync, mixing models": {_LR: (1.0, 0.3, 3.0, 10.0), _MIXING: (0.3, 0.1, 0.03)},
+    "FedAsync, mixing models": {_LR: (10.0, 3.0, 30.0, 1.0), _MIXING: (0.03, 0.1, 0.01)},
     "FedAsync, applying updates": {_LR: (0.03, 0.1, 0.01, 0.3), _MOMENTUM: (0.0, 0.5, 0.9)},
     "FedAvgM": {_LR: _RATES, _MOMENTUM: (0.9, 0.8, 0.5)},
     "FedBuff": {_LR: _RATES, _MOMENTUM: (0.0, 0.5, 0.9)},

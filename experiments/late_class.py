@@ -1,6 +1,7 @@
 """What a class loses when its holders are late, and how much of that each method recovers."""
 
 import argparse
+import math
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import polars as pl
 from running import SEEDS, history_of, on_all_cores, print_table
 
-_FIRST_ROUND_COUNTED = 80
+_FIRST_ROUND_COUNTED, _ROUNDS = 80, 200
 _STAGE = "method.stages.inversion"
 _BEST, _RAW = "No staleness", "Unweighted"
 _METHODS: dict[str, dict[str, Any]] = {
@@ -17,6 +18,7 @@ _METHODS: dict[str, dict[str, Any]] = {
     _RAW: {"method.preset": "fedavg"},
     "Staleness-weighted": {"method.preset": "fedavg", "method.stages": ["staleness-weights"]},
     "First-order": {"method.preset": "first-order"},
+    "First-order, strength 400": {"method.preset": "first-order", "method.stages.first-order.strength": 400},
     "W-Pred": {"method.preset": "wpred"},
     "Tiers": {"method.preset": "fedat"},
     "Tiers, weighted by size": {"method.preset": "fedat", "method.schedule.weighting": "size"},
@@ -66,8 +68,10 @@ def _scenarios(usps: Path | None) -> dict[str, Scenario]:
 
 
 def _accuracies(settings: dict[str, Any]) -> tuple[float, float]:
-    """Of the late class, and over all clients."""
+    """Of the late class, and over all clients. They are NaN if the run diverged."""
     history = history_of("late-class.toml", settings).filter(pl.col("round") >= _FIRST_ROUND_COUNTED)
+    if history["round"].max() != _ROUNDS:
+        return math.nan, math.nan
     return history.select("accuracy_class_5", "accuracy").mean().row(0)
 
 

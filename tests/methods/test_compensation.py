@@ -40,7 +40,7 @@ def test_first_order_by_hand():
 
 def test_wpred_matches_a_plain_loop(engine):
     model, train = mlp(), clients([20, 20])
-    method = fw.Method(schedule=fw.Delayed(delays={1: 3}), local=LOCAL, stages=[fw.WPred()])
+    method = fw.Method(schedule=fw.Delayed(delays={1: 3}), local=LOCAL, stages=[fw.WPred(smoothing=0.9)])
     weights, velocity, sent = flat(model), torch.zeros(163), []
     for now in range(9):
         sent.append(weights + 3 * velocity)
@@ -55,7 +55,7 @@ def test_wpred_matches_a_plain_loop(engine):
 
 def test_under_a_buffer_wpred_looks_ahead_by_the_last_delay_and_nothing_is_discounted():
     model, train, before, after = mlp(), clients([20, 20]), Watch(), Watch()
-    method = fw.Method(schedule=fw.Buffered(size=1), local=LOCAL, stages=[before, fw.WPred(), after])
+    method = fw.Method(schedule=fw.Buffered(size=1), local=LOCAL, stages=[before, fw.WPred(smoothing=0.9), after])
     clock = fw.Clock(durations="fixed", slowness={1: 2.3})
     fw.simulate(model, train, method=method, rounds=7, clock=clock)
     assert [each.staleness.item() for each in before.seen] == [0, 0, 2, 1, 0, 2, 1]

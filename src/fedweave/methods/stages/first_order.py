@@ -36,8 +36,9 @@ class WPred(FirstOrder):
     """Sends a slow client the model as predicted for its return, and corrects what remains to first order."""
 
     kind = "wpred"
+    # At 0.9 the velocity follows single cohorts, and forty rounds of that diverge on skewed clients.
     smoothing: float = Field(
-        default=0.9, ge=0, lt=1, description="The share of the model's velocity that carries over."
+        default=0.99, ge=0, lt=1, description="The share of the model's velocity that carries over."
     )
 
     def send(self, task: Task, state: _Forecast | None) -> Snapshot:
