@@ -47,11 +47,13 @@ def _only(*names: str) -> dict[str, dict[str, Any]]:
 def _scenarios(usps: Path | None) -> dict[str, Scenario]:
     both, few = ("MNIST", "Fashion-MNIST"), _only(_BEST, _RAW, "Inversion")
     buffered = {"method.schedule": {"kind": "buffered", "concurrency": 40}, "clock.durations": "half-normal"}
+    momentum = {"method.local": {"lr": 0.01, "batch_size": 20, "epochs": 1, "momentum": 0.9}}
     scenarios = {
         "late": Scenario("The holders of class 5 are 40 rounds late", both, _METHODS, {}),
         "harmless": Scenario(
             "Every client holds most classes", both, few, {"partition.alpha": 1, "clock.late.share": 0.3}
         ),
+        "momentum": Scenario("One epoch in batches of 20, at rate 0.01 with momentum 0.9", both, few, momentum),
         "variants": Scenario("Other settings of inversion", ("Fashion-MNIST",), few | _VARIANTS, {}),
         "buffered": Scenario(
             "Under FedBuff, the holders of class 5 take 10 times as long",
