@@ -101,3 +101,8 @@ def test_a_builder_draws_the_same_client_to_train_and_to_test():
 
     fw.simulate(mlp(), fw.LazyClients(3, random_client), fw.LazyClients(3, random_client), rounds=1)
     assert len(drawn) == 3
+
+
+def test_a_population_past_the_limit_is_refused():
+    with pytest.raises(ValueError, match="the most is 100,000,000"):
+        fw.simulate(mlp(), fw.LazyClients(10**12, build))

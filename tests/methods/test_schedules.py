@@ -253,3 +253,18 @@ def test_old_versions_are_dropped_once_no_task_refers_to_them():
     method = fw.Method(schedule=fw.Buffered(size=2, concurrency=8))
     fw.simulate(mlp(), clients([3] * 20), method=method, rounds=200, on_round=count)
     assert 1 < counts[-1] - counts[0] <= 8 + 3
+
+
+@pytest.mark.parametrize("schedule", [*SCHEDULES, fw.Delayed(delays={0: 3})], ids=repr)
+def test_a_clients_state_counts_all_its_turns_even_with_several_in_flight(engine, schedule):
+    turns = {}
+
+    class Counting(fw.LocalSgd):
+        def __call__(self, work, state):
+            super().__call__(work, None)
+            turns[work.client] = (state or 0) + 1
+            return turns[work.client]
+
+    method, clock = fw.Method(schedule=schedule, local=Counting()), fw.Clock(spread=0.5, dropout=0.1)
+    result = fw.simulate(mlp(), clients([5] * 6), method=method, rounds=20, clock=clock, engine=engine, workers=1)
+    assert [turns.get(client, 0) for client in range(6)] == result.clients["updates"].to_list()

@@ -14,8 +14,8 @@ from fedweave.runs.experiment import Experiment
 
 _LEGEND = (
     "Inputs: the correlation with the nearest real row, and the PSNR in dB. Labels: the share that is right. Above a "
-    "blind guess, something has leaked, if only what a class looks like. Above other clients' rows, single rows have. "
-    "Low figures prove no safety: more --iterations, or a stronger attack, may recover more.\n"
+    "blind guess, something has leaked; other clients' rows show how alike unrelated rows are anyway. Low figures "
+    "prove no safety: more --iterations, or a stronger attack, may recover more.\n"
 )
 _CASES = {"all": "Clients with all their rows", "one": "Clients with one row, the worst case"}
 

@@ -18,6 +18,7 @@ from fedweave.engine.rows import DriftingRows, Rows, TensorRows, labels_outside,
 ClientData = tuple[Any, Any] | Drifting | Dataset[Any]
 Population = Sequence[ClientData] | Mapping[Any, ClientData] | LazyClients
 
+_MOST_CLIENTS = 100_000_000  # even one that is never built takes some 30 bytes
 _SAMPLED = 32
 _LAZY_AT_ONCE = 512
 
@@ -27,6 +28,8 @@ def read_clients(population: Population, purpose: str, dtype: torch.dtype, class
     indexed = hasattr(population, "__len__") and hasattr(population, "__getitem__")
     if isinstance(population, Dataset | Tensor | np.ndarray | str) or not indexed:
         raise ValueError(f"{purpose} must be a list with one (x, y) pair or Dataset per client")
+    if len(population) > _MOST_CLIENTS:
+        raise ValueError(f"{purpose} has {len(population):,} clients, and the most is {_MOST_CLIENTS:,}")
     kind = Clients if isinstance(population, list | tuple | Mapping) else _Lazy
     return kind(population, purpose, dtype, classes)
 
