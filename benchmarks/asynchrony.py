@@ -27,7 +27,7 @@ def show(workloads: list[str], repeats: int, cores: int) -> None:
 def _against(flsim: object, workload: str, size: int, repeats: int, cores: int) -> list[str]:
     """FLSim counts with the number of threads that suits it best."""
     print(f"timing FedBuff on {workload} with a buffer of {size}", file=sys.stderr)
-    systems = [(sys.executable, "on_fedbuff.py", cores), *((flsim, "on_flsim.py", threads) for threads in {1, cores})]
+    systems = [(sys.executable, "on_fedweave.py", cores), *((flsim, "on_flsim.py", threads) for threads in {1, cores})]
     runs = defaultdict(list)
     for _, system in product(range(repeats), systems):
         python, script, threads = system

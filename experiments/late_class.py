@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -83,13 +84,10 @@ def _show(scenario: Scenario, name: str, path: Path) -> None:
     results = on_all_cores(
         _accuracies, [(common | scenario.methods[method] | {"seed": seed},) for method, seed in runs]
     )
-    late, overall = (
-        {
-            method: [result[at] for (own, _), result in zip(runs, results, strict=True) if own == method]
-            for method, _ in runs
-        }
-        for at in range(2)
-    )
+    late, overall = defaultdict(list), defaultdict(list)
+    for (method, _), (of_class, of_all) in zip(runs, results, strict=True):
+        late[method].append(of_class)
+        overall[method].append(of_all)
     best, raw, *_ = map(fmean, late.values())
     rows = [
         {

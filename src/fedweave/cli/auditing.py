@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import polars as pl
-from rich import box
-from rich.table import Column, Table
 
 from fedweave.cli.progress import progress, short_warnings
-from fedweave.cli.terminal import results, tell
+from fedweave.cli.terminal import results, show_figures, tell
 from fedweave.runs.audit.audit import SHEET, TABLE, Audit
 from fedweave.runs.experiment import Experiment
 
@@ -62,9 +60,5 @@ def _shown(values: Sequence[float | None] | pl.Series, digits: int) -> list[str]
 
 
 def _show(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    columns = (Column(header.replace(", ", ",\n"), justify="right") for header in headers)
-    table = Table("Defence", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
     results.print(f"\n{title}", style="bold")
-    results.print(table)
+    show_figures("Defence", (header.replace(", ", ",\n") for header in headers), rows)

@@ -1,6 +1,10 @@
 """Printing, such that users' text is never read as markup or as terminal codes."""
 
+from collections.abc import Iterable, Sequence
+
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 results = Console(markup=False, emoji=False, highlight=False)
@@ -13,6 +17,14 @@ def printable(text: object) -> str:
 
 def tell(heading: str, text: object) -> None:
     results.print(Text.assemble((f"{heading:<9}", "bold"), printable(text)), soft_wrap=True)
+
+
+def show_figures(heading: str, columns: Iterable[str], rows: Iterable[Sequence[str]]) -> None:
+    """Each row is a name, which goes under `heading`, and then its figures."""
+    table = Table(heading, *(Column(name, justify="right") for name in columns), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    results.print(table)
 
 
 def complain(heading: str, text: object) -> None:

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 import polars as pl
-from rich import box
 from rich.filesize import decimal
-from rich.table import Column, Table
 
 from fedweave.cli.progress import progress, short_warnings
-from fedweave.cli.terminal import results, tell
+from fedweave.cli.terminal import show_figures, tell
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.run import Run
 from fedweave.runtimes.evaluation import CLASS_COLUMN
@@ -53,11 +51,9 @@ def _conclude(run: Run) -> None:
     history = run.result.history
     last = history.row(-1, named=True)
     if last.get("accuracy") is not None:
-        columns = (Column(name, justify="right") for name in ("Mean", "Spread (std)", "Worst tenth"))
-        table = Table("Client accuracy", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
         figures = (f"{last[name]:.3f}" for name in ("accuracy", "accuracy_std", "accuracy_worst10"))
-        table.add_row(f"after round {last['round']}", *figures)
-        results.print(table)
+        row = f"after round {last['round']}", *figures
+        show_figures("Client accuracy", ("Mean", "Spread (std)", "Worst tenth"), [row])
     by_class = {name.removeprefix(CLASS_COLUMN): value for name, value in last.items() if CLASS_COLUMN in name}
     if tested := sorted((value, name) for name, value in by_class.items() if value is not None):
         tell("Classes", "the worst are " + ", ".join(f"{name} ({value:.3f})" for value, name in tested[:3]))

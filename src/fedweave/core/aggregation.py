@@ -40,9 +40,8 @@ class Aggregator:
         figures = {"train_loss": float(np.dot(updates.weights.numpy(), [report.loss for report in reports]))}
         for at, stage in enumerate(pipeline.stages):
             updates, parts[f"stage {at}"] = stage(updates, parts.get(f"stage {at}"))
-        lateness = np.where(updates.compensated.numpy(), 0, updates.staleness.numpy())
-        if lateness.any():
-            discounts = np.array([pipeline.discount(staleness) for staleness in lateness.tolist()])
+        if any(lateness := updates.lateness.tolist()):
+            discounts = np.array([pipeline.discount(staleness) for staleness in lateness])
             updates = pipeline.schedule.discounted(updates, discounts)
         direction, parts["rule"] = pipeline.rule(updates, parts.get("rule"))
         if direction.shape != model.weights.shape:

@@ -96,7 +96,7 @@ class Server:
     @property
     def awaited(self) -> list[Task]:
         """Once `ready`, the tasks of the next step whose updates have yet to be received."""
-        received = {task.number for held in self.state.held for task in held.tasks}
+        received = self._received()
         return sorted((task for task in self._batch() if task.number not in received), key=lambda task: task.number)
 
     def dispatch(self) -> list[Task]:
@@ -166,6 +166,9 @@ class Server:
         self._open, self._failures, self._lost, self._discarded = False, [], 0, 0
         return step
 
+    def _received(self) -> set[int]:
+        return {task.number for held in self.state.held for task in held.tasks}
+
     def _batch(self) -> list[Task]:
         return self._schedule.batch(self._roster, self.state.parts.get("schedule"))
 
@@ -199,8 +202,7 @@ class Server:
 
     def _check(self, delivery: Delivery) -> None:
         numbers = [report.number for report in delivery.reports]
-        received = {task.number for held in self.state.held for task in held.tasks}
-        if len(set(numbers)) < len(numbers) or not (self.state.buffered.keys() - received) >= set(numbers):
+        if len(set(numbers)) < len(numbers) or not (self.state.buffered.keys() - self._received()) >= set(numbers):
             raise ValueError(f"tasks {numbers} include one that has not arrived or is already delivered")
         size = len(self.state.model.weights)
         expected = (len(numbers), size) if self._pipeline.keeps_rows else (size,)

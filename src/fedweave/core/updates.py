@@ -107,6 +107,11 @@ class Updates:
         return self._matrix
 
     @property
+    def lateness(self) -> Tensor:
+        """The staleness that is left to deal with, which is none for a compensated row."""
+        return self.staleness * ~self.compensated
+
+    @property
     def context(self) -> Context:
         if self._context is None or len(self._context.starts) != len(self):
             raise ValueError("this needs Updates(context=Context(current, starts)), with a start for every row")

@@ -3,6 +3,7 @@
 import gzip
 import zipfile
 import zlib
+from functools import partial
 from pathlib import Path
 
 from pydantic import Field
@@ -46,7 +47,13 @@ class DataSettings(Settings):
     def _read(self, path: Path) -> Samples:
         if not (self.is_embedded or path.exists()):
             raise ValueError("there is no such file or folder")
-        if not (self.is_embedded or is_svhn(path) or is_idx(path)):
+        if self.is_embedded:
+            read = _digits
+        elif is_svhn(path):
+            read = partial(read_svhn, path)
+        elif is_idx(path):
+            read = partial(read_idx, path)
+        else:
             if path.suffix.lower() != ".npz":
                 raise ValueError(
                     "only NPZ files (*.npz), IDX files (like train-images-idx3-ubyte.gz) and SVHN's (*.mat) can be read"
@@ -54,7 +61,7 @@ class DataSettings(Settings):
             return read_npz(path, self.features, self.label, self.client)
         if named := next((key for key in ("features", "label", "client") if getattr(self, key)), None):
             raise ValueError(f"this data has images and labels but no named arrays, so data.{named} does not apply")
-        return _digits() if self.is_embedded else read_svhn(path) if is_svhn(path) else read_idx(path)
+        return read()
 
 
 def _digits() -> Samples:

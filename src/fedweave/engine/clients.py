@@ -13,6 +13,7 @@ from fedweave.core.drifting import Drifting
 from fedweave.core.errors import TrainingError, name_clients
 from fedweave.core.lazy import LazyClients
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
+from fedweave.engine.rehearsal import blaming
 from fedweave.engine.rows import DriftingRows, Rows, TensorRows, labels_outside, read_rows, row_type
 
 ClientData = tuple[Any, Any] | Drifting | Dataset[Any]
@@ -136,11 +137,8 @@ class _Lazy(Clients):
         with borrowed_globals():
             for index in indices:
                 seed_globals(derive(0, "lazy client", index))
-                try:
+                with blaming(f"{self.describe([index])}: cannot be built"):
                     data = self._population[index]
-                except Exception as error:
-                    cause = f"{type(error).__name__}: {error}"
-                    raise ValueError(f"{self.describe([index])}: cannot be built: {cause}") from error
                 built[index] = self._read(index, data)
         return built
 

@@ -180,9 +180,8 @@ class Simulation:
             timeline.start(server.dispatch())
             if timeline:
                 number, returned = timeline.advance()
-                if number in server.state.in_flight:
-                    (server.arrive if returned else server.lose)(number)
-                    self._setbacks.ended(number, returned)
+                (server.arrive if returned else server.lose)(number)
+                self._setbacks.ended(number, returned)
             elif not server.ready:
                 raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
 

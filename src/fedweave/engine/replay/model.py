@@ -41,7 +41,6 @@ class ModelReplay(Replay):
         self._fewest_rows = 2 if any(isinstance(module, _NormBase) for module in job.model.modules()) else 1
         upload, size = job.pipeline.upload, job.view.size
         self.drifts, self.sparse = job.train.drifts, bool(upload and upload.values_sent(size) < size)
-        self.together = 1
         with borrowed_globals(), torch.enable_grad():
             try:
                 if any(isinstance(module, torch.jit.ScriptModule) for module in job.model.modules()):

@@ -23,8 +23,7 @@ class StalenessWeights(Stage):
         return self._factor(task.staleness)
 
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]:
-        lateness = updates.staleness * ~updates.compensated
-        return updates.discounted([self._factor(staleness) for staleness in lateness.tolist()]), state
+        return updates.discounted([self._factor(staleness) for staleness in updates.lateness.tolist()]), state
 
     def _factor(self, staleness: int) -> float:
         return halving(staleness, self.half_life) if self.exponent is None else polynomial(staleness, self.exponent)

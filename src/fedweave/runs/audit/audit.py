@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class Audit:
         self._experiment, self._iterations = experiment, iterations
         order = generator(experiment.seed, "audited").permutation(len(self._data.train))
         clients = list(self._data.train.values())
-        self._clients = [clients[at] for at in order if clients[at][0].isfinite().all()][:sample]
+        self._clients = list(islice((clients[at] for at in order if clients[at][0].isfinite().all()), sample))
         if not self._clients:
             raise ValueError("every client's data holds NaN or infinite values")
         values = [rows[0] for rows in self._clients]

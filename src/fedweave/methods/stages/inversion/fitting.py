@@ -22,8 +22,8 @@ class Target(NamedTuple):
     turn: Turn
     guess: Synthetic
     iterations: int
-    later: Sequence[Turn] = ()
-    """Turns to replay on the fitted data."""
+    now: Turn | None = None
+    """A turn to replay on the fitted data. Of targets that are fitted together, all have one or none has."""
 
 
 class Fit(NamedTuple):
@@ -31,7 +31,7 @@ class Fit(NamedTuple):
     residual: float
     """The distance between the replayed and the real update, over the real one's length."""
     replayed: Tensor
-    later: list[Tensor]
+    now: Tensor | None
 
 
 class Fitting(Settings):
@@ -64,12 +64,10 @@ class Fitting(Settings):
         replayer = replay.prepare([target.turn for target in targets], self.gradients, lane)
         with torch.enable_grad():
             x, y, residuals, replayed = self._descend(targets, replayer, replay)
-        later = [
-            replay.prepare(turns, self.gradients, lane)(x, y).detach()
-            for turns in zip(*(target.later for target in targets), strict=True)
-        ]
+        turns = [target.now for target in targets if target.now]
+        now = replay.prepare(turns, self.gradients, lane)(x, y).detach() if turns else [None] * len(targets)
         return [
-            Fit(Synthetic(x[at].clone(), y[at].clone()), residual, replayed[at], [rows[at] for rows in later])
+            Fit(Synthetic(x[at].clone(), y[at].clone()), residual, replayed[at], now[at])
             for at, residual in enumerate(residuals.tolist())
         ]
 
@@ -77,12 +75,12 @@ class Fitting(Settings):
         """Each target's best inputs, targets, residual and replayed update."""
         x, y = torch.stack([each.guess.x for each in targets]), torch.stack([each.guess.y for each in targets])
         goal = torch.stack([target.update for target in targets])
-        weights, order = self._weights(goal, replay.sparse), 1 if self.distance == "l1" else 2
+        weights = self._weights(goal, replay.sparse)
         best = [x.clone(), y.clone(), torch.full((len(goal),), torch.inf, dtype=goal.dtype), torch.zeros_like(goal)]
         mark, active, optimizer = best[2].clone(), torch.ones(len(goal), dtype=torch.bool), _Adam([x, y], self.lr)
         for iteration in range(1, targets[0].iterations + 1):
             replayed = replayer(x.requires_grad_(), y.requires_grad_())
-            residuals = torch.linalg.vector_norm((replayed - goal) * weights, order, 1)
+            residuals = self._lengths((replayed - goal) * weights)
             with torch.no_grad():
                 for at in (active & (residuals < best[2])).nonzero().flatten().tolist():
                     for kept, new in zip(best, (x, y, residuals, replayed), strict=True):
@@ -108,11 +106,14 @@ class Fitting(Settings):
             mask = sizes >= sizes.topk(max(round(self.keep * goal.shape[1]), 1), sorted=False).values.amin(1, True)
         if sparse:
             mask = mask & (sizes > 0)
-        return mask / torch.linalg.vector_norm(goal * mask, 1 if self.distance == "l1" else 2, 1, keepdim=True)
+        return mask / self._lengths(goal * mask)[:, None]
+
+    def _lengths(self, rows: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(rows, 1 if self.distance == "l1" else 2, 1)
 
 
 class _Adam:
-    """torch's Adam without `torch.optim.Optimizer`, whose first use takes over a second to import its compiler."""
+    """torch's Adam without `torch.optim.Optimizer`, whose first use takes about a second to import its compiler."""
 
     def __init__(self, values: list[Tensor], lr: float) -> None:
         self._values, self._lr = values, lr
@@ -129,7 +130,7 @@ def _batches(targets: Sequence[Target], most: int) -> list[list[int]]:
     """The longest come first, so that the cores finish together."""
 
     def shape(at: int) -> tuple[int, ...]:
-        return -targets[at].iterations, -len(targets[at].guess.x), len(targets[at].later)
+        return -targets[at].iterations, -len(targets[at].guess.x)
 
     alike = [list(group) for _, group in groupby(sorted(range(len(targets)), key=shape), shape)]
     return [group[first : first + most] for group in alike for first in range(0, len(group), most)]

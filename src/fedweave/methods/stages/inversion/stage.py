@@ -58,10 +58,11 @@ class Inversion(Stage, Fitting):
         matrix = updates.matrix.clone() if rows else updates.matrix
         compensated, residuals = torch.zeros(len(updates)), []
         for row, fit in zip(rows, fits, strict=True):
-            client, raw, [now] = int(updates.clients[row]), updates.matrix[row], fit.later
+            assert fit.now is not None
+            client, raw = int(updates.clients[row]), updates.matrix[row]
             offset = raw - fit.replayed if self.estimate == "residual" else torch.zeros_like(raw)
             memory.sets.pop(client, None)
-            if fit.residual < 1 and (estimate := now + offset).isfinite().all():
+            if fit.residual < 1 and (estimate := fit.now + offset).isfinite().all():
                 matrix[row], compensated[row], memory.sets[client] = raw.lerp(estimate, share), True, fit.data
                 residuals.append(fit.residual)
                 if switching:
@@ -78,7 +79,7 @@ class Inversion(Stage, Fitting):
         return updates.replace(matrix=matrix, compensated=compensated), memory
 
     def _chosen(self, updates: Updates, memory: Memory) -> list[int]:
-        late = (updates.staleness >= self.min_staleness) & ~updates.compensated & (updates.weights > 0)
+        late = (updates.lateness >= self.min_staleness) & (updates.weights > 0)
         rows = [row for row in late.nonzero().flatten().tolist() if updates.matrix[row].any()]
         if not self.uniqueness:
             return rows
@@ -94,7 +95,7 @@ class Inversion(Stage, Fitting):
         warm, now = memory.sets.get(client), Turn(context.current, context.version, context.sizes[row])
         guess = warm or replay.noise(min(self.rows, now.rows), generator(context.seed, "noise", client, now.version))
         iterations = self.warm_iterations if warm else self.iterations
-        return Target(updates.matrix[row], context.turn(row), guess, iterations, [now])
+        return Target(updates.matrix[row], context.turn(row), guess, iterations, now)
 
     def _judge(self, updates: Updates, memory: Memory, replay: Replay) -> None:
         """An update that arrives is the truth for the latest estimate made up to the version that it started from."""
