@@ -10,6 +10,7 @@ from fedweave.core.settings import Part, Settings
 from fedweave.data.partitions import Partition
 from fedweave.data.sources import DataSettings
 from fedweave.models.architecture import Architecture
+from fedweave.runs.experiment import LeaveOut
 from fedweave.runtimes.settings import RunSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
@@ -19,7 +20,14 @@ _INTRODUCTION = """# Settings
 Every key of an [experiment file](command-line.md#experiment-files). A part's settings are also the arguments of
 its Python class. `scripts/settings_page.py` writes this page."""
 
-_TABLES = {"[clock]": fw.Clock, "[clock.late]": fw.Late, "[data]": DataSettings, "[drift]": fw.Drift}
+_TABLES = {
+    "[clock]": fw.Clock,
+    "[clock.late]": fw.Late,
+    "[data]": DataSettings,
+    "[drift]": fw.Drift,
+    "[augment]": fw.Augment,
+    "[leave_out]": LeaveOut,
+}
 _FAMILIES = {
     "[partition]": Partition,
     "[model]": Architecture,

@@ -4,50 +4,84 @@ from fedweave.core.drifting import Drifting
 from fedweave.core.errors import ClientWarning, TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.lazy import LazyClients
-from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, ServerOptimizer, Stage, Upload
-from fedweave.core.updates import Context, Updates
+from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, Screen, ServerOptimizer, Shared, Stage, Upload
+from fedweave.core.stored import dump_state, load_state
+from fedweave.core.updates import Context, Course, Updates
 from fedweave.core.workspace import Workspace
+from fedweave.data.augment import Augment
 from fedweave.data.drift import Drift
 from fedweave.data.federation import Federation, load_clients, split_clients
-from fedweave.data.partitions import Dirichlet, Iid, Mixtures, Shards
+from fedweave.data.partitions import Dirichlet, Iid, Mixtures, Rotated, Shards
 from fedweave.data.preprocessing import Preprocessing
+from fedweave.methods.local.ditto import Ditto
+from fedweave.methods.local.fedbn import FedBn
+from fedweave.methods.local.fediir import FedIir
+from fedweave.methods.local.fedsr import FedSr
 from fedweave.methods.local.optimizer import LocalTorch
+from fedweave.methods.local.sam import FedSam
+from fedweave.methods.local.scaffold import Scaffold
 from fedweave.methods.local.sgd import LocalSgd
+from fedweave.methods.local.stablefdg.program import StableFdg
 from fedweave.methods.method import Method
 from fedweave.methods.optimizers import ServerAdagrad, ServerAdam, ServerSgd, ServerTorch, ServerYogi
 from fedweave.methods.presets import preset
+from fedweave.methods.rules.config import ConFig
 from fedweave.methods.rules.craft import Craft
+from fedweave.methods.rules.fedfv import FedFv
+from fedweave.methods.rules.fedlf import FedLf
 from fedweave.methods.rules.mean import Mean
+from fedweave.methods.rules.mgda import FedMgda
+from fedweave.methods.rules.omg import Omg
+from fedweave.methods.rules.robust import Median, TrimmedMean
 from fedweave.methods.schedules.buffered import Buffered
 from fedweave.methods.schedules.delayed import Delayed
 from fedweave.methods.schedules.mixing import Async
 from fedweave.methods.schedules.sync import Sync
 from fedweave.methods.schedules.tiers import Tiers
 from fedweave.methods.sparsify import Sparsify
+from fedweave.methods.stages.afl import Afl
 from fedweave.methods.stages.clip import Clip
+from fedweave.methods.stages.fedga import FedGa
 from fedweave.methods.stages.first_order import FirstOrder, WPred
 from fedweave.methods.stages.inversion.stage import Inversion
 from fedweave.methods.stages.nova import FedNova
+from fedweave.methods.stages.qfedavg import QFedAvg
 from fedweave.methods.stages.staleness_weights import StalenessWeights
+from fedweave.methods.stages.superquantile import Superquantile, superquantile
 from fedweave.models.catalogue import build_model
 from fedweave.runtimes.clock import Clock, Late
+from fedweave.runtimes.leave_out import Generalisation, leave_one_domain_out
 from fedweave.runtimes.simulator import Result, simulate
 
 __all__ = [
+    "Afl",
     "Async",
+    "Augment",
     "Buffered",
     "ClientWarning",
     "Clip",
     "Clock",
+    "ConFig",
     "Context",
+    "Course",
     "Craft",
     "Delayed",
     "Dirichlet",
+    "Ditto",
     "Drift",
     "Drifting",
+    "FedBn",
+    "FedFv",
+    "FedGa",
+    "FedIir",
+    "FedLf",
+    "FedMgda",
     "FedNova",
+    "FedSam",
+    "FedSr",
     "Federation",
     "FirstOrder",
+    "Generalisation",
     "Iid",
     "Inversion",
     "Late",
@@ -56,13 +90,19 @@ __all__ = [
     "LocalSgd",
     "LocalTorch",
     "Mean",
+    "Median",
     "Method",
     "Mixtures",
     "Need",
+    "Omg",
     "Preprocessing",
+    "QFedAvg",
     "Result",
+    "Rotated",
     "Rule",
+    "Scaffold",
     "Schedule",
+    "Screen",
     "ServerAdagrad",
     "ServerAdam",
     "ServerOptimizer",
@@ -70,20 +110,28 @@ __all__ = [
     "ServerTorch",
     "ServerYogi",
     "Shards",
+    "Shared",
     "Snapshot",
     "Sparsify",
+    "StableFdg",
     "Stage",
     "StalenessWeights",
+    "Superquantile",
     "Sync",
     "Tiers",
     "TrainingError",
+    "TrimmedMean",
     "Updates",
     "Upload",
     "WPred",
     "Workspace",
     "build_model",
+    "dump_state",
+    "leave_one_domain_out",
     "load_clients",
+    "load_state",
     "preset",
     "simulate",
     "split_clients",
+    "superquantile",
 ]

@@ -7,7 +7,10 @@ from fedweave.core.flat import FlatView
 
 def group_names(model):
     view = FlatView(model)
-    return [[slot.name for slot in view.slots if group.start <= slot.span.start < group.stop] for group in view.groups]
+    return [
+        [slot.name for slot in view.slots if group.start <= slot.span.start < group.stop]
+        for group in view.layers.values()
+    ]
 
 
 def test_a_norm_joins_only_the_convolution_before_it_under_the_same_parent():

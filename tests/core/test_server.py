@@ -17,7 +17,9 @@ class RowMean(fw.Rule):
 
 def server(sizes=(10, 30, 0), seed=0, **parts):
     model = Snapshot(torch.zeros(2), {"mean": torch.zeros(1)})
-    return Server(fw.Method(**{"rule": RowMean()} | parts).pipeline(), model, [slice(0, 2)], np.array(sizes) > 0, seed)
+    return Server(
+        fw.Method(**{"rule": RowMean()} | parts).pipeline(), model, {"all": slice(0, 2)}, np.array(sizes) > 0, seed
+    )
 
 
 def reply(task, update, **fields):

@@ -40,7 +40,7 @@ def replay_trace(case):
         parts = {"schedule": Scripted(mixing=config["mixing"], **common)}
     pipeline = fw.Method(stages=[fw.Clip(norm=config["clip"])] if config["clip"] else [], **parts).pipeline()
     model = fw.Snapshot(torch.tensor(case["initial"], dtype=torch.float64))
-    server = Server(pipeline, model, [slice(0, len(model.weights))], np.ones(len(names), bool), 0)
+    server = Server(pipeline, model, {"all": slice(0, len(model.weights))}, np.ones(len(names), bool), 0)
     tasks, flushes, dropped = {}, [], []
     for at, event in enumerate(case["events"]):
         name = event["client"]

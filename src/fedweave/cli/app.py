@@ -60,6 +60,7 @@ _KEYS = {
     "method": "method.preset",
     "rounds": "rounds",
     "seed": "seed",
+    "leave_out": "leave_out.domains",
 }
 """The setting that each option stands for."""
 
@@ -77,15 +78,20 @@ def run(
     seed: Seed = None,
     assignments: Assignments = None,
     out: Out = None,
+    leave_out: Annotated[
+        str | None, typer.Option(metavar="DOMAIN", help="Test on this client after training on the others; or `each`.")
+    ] = None,
 ) -> None:
     """Train one method, and write a run folder.
 
     With no arguments, it trains CRAFT on handwritten digits that are split over skewed clients.
     """
     with _plain_errors():
+        from fedweave.cli.leaving_out import leave_out_and_show
         from fedweave.cli.training import train_and_show
 
-        train_and_show(_read(experiment, context, assignments), out and out.expanduser())
+        settings = _read(experiment, context, assignments)
+        (leave_out_and_show if settings.leave_out else train_and_show)(settings, out and out.expanduser())
 
 
 @app.command()
@@ -126,7 +132,7 @@ def audit(
 
 @app.command(name="list")
 def list_choices() -> None:
-    """Show the methods, schedules, stages, models and partitions."""
+    """Show the methods, their parts, the models and the partitions."""
     from fedweave.cli.listing import show_choices
 
     show_choices()
@@ -135,7 +141,7 @@ def list_choices() -> None:
 def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":
     from fedweave.runs.reading import read_experiment
 
-    given = {key: context.params[option] for option, key in _KEYS.items() if context.params[option] is not None}
+    given = {key: context.params[option] for option, key in _KEYS.items() if context.params.get(option) is not None}
     return read_experiment(file, given, assignments or ())
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from fedweave.cli.terminal import results
-from fedweave.core.parts import Schedule, Stage
+from fedweave.core.parts import LocalProgram, Rule, Schedule, Stage
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.methods.presets import PRESETS
@@ -15,7 +15,9 @@ from fedweave.models.catalogue import MODELS
 def show_choices() -> None:
     _show("Methods (--method NAME)", {name: f"{preset.about}." for name, preset in PRESETS.items()})
     _show("\nSchedules (--set method.schedule=NAME)", _summaries(Schedule.kinds))
+    _show("\nLocal programs (--set method.local=NAME)", _summaries(LocalProgram.kinds))
     _show("\nStages (--set method.stages=[NAME])", _summaries(Stage.kinds))
+    _show("\nRules (--set method.rule=NAME)", _summaries(Rule.kinds))
     _show("\nModels (--model NAME)", _summaries(MODELS))
     _show("\nPartitions (--set partition=NAME, or --client COLUMN for the data's own)", _summaries(Partition.kinds))
 

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -40,12 +39,12 @@ def progress(rounds: int, log_lines: int = _LOG_LINES) -> Iterator[Callable[[Rou
 
 @contextmanager
 def short_warnings() -> Iterator[None]:
-    shown = count(1)
+    shown: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        number = next(shown)
-        if number <= _MOST_WARNINGS:
-            complain("Warning", f"{message}{'. No more warnings are shown.' if number == _MOST_WARNINGS else ''}")
+        if len(shown) < _MOST_WARNINGS and str(message) not in shown:
+            shown.add(str(message))
+            complain("Warning", f"{message}{'. No more warnings are shown.' if len(shown) == _MOST_WARNINGS else ''}")
 
     with warnings.catch_warnings():
         warnings.showwarning = show

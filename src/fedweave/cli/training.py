@@ -15,7 +15,7 @@ from fedweave.runtimes.evaluation import CLASS_COLUMN
 def train_and_show(experiment: Experiment, folder: Path | None) -> None:
     with short_warnings():
         run = Run(experiment, folder)
-        _describe(run)
+        describe(run)
         try:
             with progress(experiment.rounds) as advance:
                 run.train(advance)
@@ -26,7 +26,7 @@ def train_and_show(experiment: Experiment, folder: Path | None) -> None:
     _conclude(run)
 
 
-def _describe(run: Run) -> None:
+def describe(run: Run) -> None:
     experiment, data, engine = run.experiment, run.data, run.simulation.engine
     sizes = [len(rows[1]) for rows in data.train.values()]
     tested = sum(len(rows[1]) for rows in (data.test or {}).values())
@@ -35,13 +35,17 @@ def _describe(run: Run) -> None:
     each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
     tell("Data", f"{experiment.data.path}: {rows}, {len(data.classes)} classes")
-    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each")
+    held_out = f"; {len(data.test):,} others only test" if data.test and experiment.data.test_clients else ""
+    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each{held_out}")
     if experiment.drift:
         tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
     if late := experiment.clock.late:
         holders = f"the {len(run.simulation.late):,} largest holders of class {late.label}"
         tell("Late", f"{holders} take {late.delay + 1:,} times as long")
-    tell("Model", f"{experiment.model.kind}, {sum(values.numel() for values in run.model.parameters()):,} parameters")
+    tell(
+        "Model",
+        f"{experiment.model.kind}, {sum(values.numel() for values in run.simulation.model.parameters()):,} parameters",
+    )
     tell("Method", experiment.method.preset + changes)
     why = f", because {engine.reason}" if engine.path == "general" else ""
     tell("Engine", f"{engine.path} path on {run.simulation.workers} of this machine's cores{why}")
@@ -54,6 +58,14 @@ def _conclude(run: Run) -> None:
         figures = (f"{last[name]:.3f}" for name in ("accuracy", "accuracy_std", "accuracy_worst10"))
         row = f"after round {last['round']}", *figures
         show_figures("Client accuracy", ("Mean", "Spread (std)", "Worst tenth"), [row])
+        tell("Errors", f"{last['error_p50']:.3f} for the median client, {last['error_p90']:.3f} at the 90th percentile")
+    if last.get("test_loss") is not None:
+        tail = f"{last['test_loss_superquantile']:.3f} over the worst {100 * run.experiment.tail:g}% of clients"
+        tell("Loss", f"{last['test_loss']:.3f} on average, {tail}")
+    if run.result.personal:
+        tell("Personal", f"{len(run.result.personal):,} clients have a model of their own, and are scored on it")
+    if "conflict" in history.columns:
+        tell("Conflict", f"a step moved against {history.select(pl.col('conflict').mean()).item():.1%} of its clients")
     by_class = {name.removeprefix(CLASS_COLUMN): value for name, value in last.items() if CLASS_COLUMN in name}
     if tested := sorted((value, name) for name, value in by_class.items() if value is not None):
         tell("Classes", "the worst are " + ", ".join(f"{name} ({value:.3f})" for value, name in tested[:3]))

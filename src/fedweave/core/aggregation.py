@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.conflict import conflict
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
-from fedweave.core.parts import Pipeline
+from fedweave.core.parts import Need, Screen
+from fedweave.core.pipeline import Pipeline
 from fedweave.core.replay import Replay
-from fedweave.core.updates import Context, Updates
+from fedweave.core.updates import Context, Course, Updates
 
 
 class Held(NamedTuple):
@@ -24,8 +26,17 @@ class Held(NamedTuple):
 
 
 class Aggregator:
-    def __init__(self, pipeline: Pipeline, groups: Sequence[slice], seed: int, replay: Replay | None) -> None:
-        self._pipeline, self._groups, self._seed, self._replay = pipeline, groups, seed, replay
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        layers: Mapping[str, slice],
+        seed: int,
+        replay: Replay | None,
+        has_data: np.ndarray,
+        rounds: int | None,
+    ) -> None:
+        self._pipeline, self._layers, self._seed, self._replay = pipeline, layers, seed, replay
+        self._population, self._rounds = np.flatnonzero(has_data), rounds
 
     def apply(
         self, batch: Sequence[Held], model: Snapshot, version: int, parts: Mapping[str, Any], in_use: Container[int]
@@ -36,16 +47,17 @@ class Aggregator:
         starts, versions = [task.start for task in tasks], [task.version for task in tasks]
         sizes = [report.rows for report in reports]
         context = Context(model, starts, version, versions, sizes, in_use, self._seed, self._replay)
-        updates = self._updates(tasks, reports, [held.values for held in batch], context)
+        sent = updates = self._updates(tasks, reports, [held.values for held in batch], context)
         figures = {"train_loss": float(np.dot(updates.weights.numpy(), [report.loss for report in reports]))}
+        if pipeline.screens:
+            updates = updates.replace(weights=updates.weights.numpy() * np.array([task.factor for task in tasks]))
         for at, stage in enumerate(pipeline.stages):
-            updates, parts[f"stage {at}"] = stage(updates, parts.get(f"stage {at}"))
+            if not isinstance(stage, Screen):
+                updates, parts[f"stage {at}"] = stage(updates, parts.get(f"stage {at}"))
         if any(lateness := updates.lateness.tolist()):
             discounts = np.array([pipeline.discount(staleness) for staleness in lateness])
             updates = pipeline.schedule.discounted(updates, discounts)
         direction, parts["rule"] = pipeline.rule(updates, parts.get("rule"))
-        if direction.shape != model.weights.shape:
-            raise ValueError(f"the rule must return {len(model.weights)} values, not shape {tuple(direction.shape)}")
         stepped, parts["server"] = pipeline.server(
             model.weights, direction.to(model.weights.dtype), parts.get("server")
         )
@@ -55,24 +67,31 @@ class Aggregator:
                 f"round {version + 1}: the server's step made the model non-finite; lower the server's rate"
             )
         for at, stage in enumerate(pipeline.stages):
-            parts[f"stage {at}"] = stage.after_step(model.weights, weights, parts[f"stage {at}"])
+            parts[f"stage {at}"] = stage.after_step(model.weights, weights, parts.get(f"stage {at}"))
+        if pipeline.measures_conflict:
+            figures |= conflict(sent, model.weights - weights, list(self._layers))
         return Snapshot(weights, _mean_buffers(model, tasks, reports)), parts, figures | updates.notes
 
     def _updates(self, tasks: list[Task], reports: list[Report], values: list[Tensor], context: Context) -> Updates:
-        weights = [self._pipeline.schedule.weight(report.rows) for report in reports]
+        pipeline, version = self._pipeline, context.version
+        weights = [pipeline.schedule.weight(report.rows) for report in reports]
+        measured = [task.answer for task in tasks if task.answer] if pipeline.needs(Need.LOSSES) else reports
+        progress = min(version / self._rounds, 1.0) if self._rounds else 0.0
         columns: dict[str, Any] = {
-            "groups": self._groups,
+            "groups": list(self._layers.values()),
             "clients": [task.client for task in tasks],
             "staleness": [task.staleness for task in tasks],
-            "losses": [report.loss for report in reports],
+            "losses": [each.loss for each in measured],
+            "validation": [report.validation for report in reports] if pipeline.held_out else None,
+            "course": Course(self._population, progress, pipeline.local.rate(version)),
             "steps": [report.steps for report in reports],
             "effective_steps": [report.effective_steps for report in reports],
             "context": context,
         }
         first, *others = values
-        if self._pipeline.keeps_rows:
+        if pipeline.keeps_rows:
             return Updates(torch.cat(values) if others else first, weights, **columns)
-        summed_with = list(map(self._pipeline.summing_weight, tasks, reports))
+        summed_with = list(map(pipeline.summing_weight, tasks, reports))
         return Updates.from_sum(sum(others, first), weights, summed_with, **columns)
 
 

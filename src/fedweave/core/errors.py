@@ -33,6 +33,17 @@ def unknown(what: str, word: str, choices: Iterable[str]) -> ValueError:
     return ValueError(f"unknown {what} {word!r}; did you mean {nearest(word, known)!r}? Choices: {', '.join(known)}")
 
 
+def position(what: str, wanted: object, names: Sequence[object], plural: str) -> int:
+    """Where a name that a user typed stands among the data's, in any letter case that leaves no doubt."""
+    word, known = str(wanted), list(map(str, names))
+    alike = [at for at, name in enumerate(known) if name.lower() == word.strip().lower()]
+    if word not in known and len(alike) != 1:
+        raise ValueError(
+            f"unknown {what} {word!r}; the {plural} are {', '.join(known[:20])}{', ...' * (len(known) > 20)}"
+        )
+    return known.index(word) if word in known else alike[0]
+
+
 def name_clients(names: Sequence[object]) -> str:
     """'client 3' or 'clients 3, 4', cut short when there are many."""
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

@@ -39,14 +39,15 @@ class FlatView:
     def __init__(self, model: nn.Module) -> None:
         _check(model)
         self.slots: list[Slot] = []
-        self.groups: list[slice] = []
+        self.layers: dict[str, slice] = {}
+        """The layer groups, each by the name of its first module."""
         self.size = 0
-        for members in _layer_groups(model):
+        for layer, members in _layer_groups(model).items():
             start = self.size
             for name, parameter in members:
                 self.slots.append(Slot(name, parameter.shape, slice(self.size, self.size + parameter.numel())))
                 self.size += parameter.numel()
-            self.groups.append(slice(start, self.size))
+            self.layers[layer or type(model).__name__] = slice(start, self.size)
         if not self.size:
             raise ValueError("the model has no trainable parameters")
         wide = any(parameter.dtype == torch.float64 for parameter in self.parameters(model))
@@ -108,7 +109,7 @@ def _check(model: nn.Module) -> None:
             raise ValueError(f"parameter {name} is complex; store it as real numbers with torch.view_as_real")
 
 
-def _layer_groups(model: nn.Module) -> list[list[tuple[str, nn.Parameter]]]:
+def _layer_groups(model: nn.Module) -> dict[str, list[tuple[str, nn.Parameter]]]:
     own: dict[str, list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and parameter.numel():
@@ -122,4 +123,4 @@ def _layer_groups(model: nn.Module) -> list[list[tuple[str, nn.Parameter]]]:
         groups.setdefault(leader if isinstance(module, _JOINING_NORMS) else path, []).extend(members)
         if isinstance(module, _CONVOLUTIONS):
             convolution_before[parent] = path
-    return list(groups.values())
+    return groups

@@ -1,6 +1,6 @@
-"""The two passes over a matrix of updates that geometric rules need, on all cores and without copying it."""
+"""The passes over a matrix of updates that geometric rules need, on all cores and without copying it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -40,12 +40,32 @@ def gram_matrices(matrix: np.ndarray, groups: Sequence[slice], extra: np.ndarray
 
 def weighted_rows(matrix: np.ndarray, groups: Sequence[slice], coefficients: Sequence[np.ndarray]) -> np.ndarray:
     """Per group of columns, the sum of rows times that group's coefficients, in the wider of their types."""
+    return by_columns(matrix, groups, lambda group, columns: coefficients[group] @ matrix[:, columns])
+
+
+def by_columns(matrix: np.ndarray, groups: Sequence[slice], reduce: Callable[[int, slice], np.ndarray]) -> np.ndarray:
+    """One row, put together from `reduce(group, columns)` on a few columns at a time."""
     result = np.empty(matrix.shape[1], matrix.dtype)
 
-    def combine(_: int, piece: tuple[int, int, slice]) -> None:
+    def fill(_: int, piece: tuple[int, int, slice]) -> None:
         group, _, columns = piece
-        result[columns] = coefficients[group] @ matrix[:, columns]
+        result[columns] = reduce(group, columns)
 
     with use_cores() as cores:
-        cores.share(combine, _pieces(groups, len(matrix)))
+        cores.share(fill, _pieces(groups, len(matrix)))
     return result
+
+
+def row_products(matrix: np.ndarray, groups: Sequence[slice], vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Groups by rows: each row's inner product with `vector`, and with itself. It costs far less than a Gram matrix."""
+    pieces = _pieces(groups, len(matrix))
+    found, summed = np.empty((len(pieces), 2, len(matrix))), np.zeros((len(groups), 2, len(matrix)))
+
+    def multiply(_: int, at: int) -> None:
+        block = matrix[:, pieces[at][2]].astype(np.float64)
+        found[at] = block @ vector[pieces[at][2]].astype(np.float64), np.vecdot(block, block)
+
+    with use_cores() as cores:
+        cores.share(multiply, range(len(pieces)))
+    np.add.at(summed, [group for group, _, _ in pieces], found)
+    return summed[:, 0], summed[:, 1]

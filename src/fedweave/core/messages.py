@@ -1,5 +1,6 @@
 """What passes between the server and whatever trains its clients."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from fedweave.core.flat import Snapshot
+
+
+@dataclass(slots=True)
+class Answer:
+    """What a client says before it trains."""
+
+    number: int
+    failure: str | None = None
+    rows: int = 1
+    loss: float = math.nan
+    """Its mean loss at the starting weights, in evaluation mode, if a part needs that."""
+    content: Tensor | None = None
+    """What `LocalProgram.answer` returned."""
 
 
 @dataclass(slots=True)
@@ -26,6 +40,11 @@ class Task:
     """The steps for which the schedule holds the update back."""
     staleness: int = 0
     """The server's steps between dispatch and arrival, once it has arrived."""
+    answer: Answer | None = None
+    brief: Tensor | None = None
+    """What the local program's server side sends along with the model."""
+    factor: float | None = None
+    """What the screens multiply its weight by, once they have heard the cohort. At zero, it does not train."""
 
 
 @dataclass(slots=True)
@@ -44,6 +63,10 @@ class Report:
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     """The final values of the float buffers that training changed."""
     state: Any = None
+    extra: Tensor | None = None
+    """What the local program uploads beside the update."""
+    validation: tuple[float, float] = (math.nan, math.nan)
+    """The loss on the client's held-out rows, before and after training."""
 
 
 @dataclass(slots=True)

@@ -4,11 +4,10 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
@@ -26,6 +25,8 @@ class Need(Flag):
     """Single updates."""
     REPLAY = auto()
     """A differentiable copy of the local training."""
+    LOSSES = auto()
+    """Each client's loss at the weights that it starts from, in place of its loss while it trained."""
 
 
 @dataclass(slots=True)
@@ -59,6 +60,13 @@ class Schedule(Part):
     """Whether `select` is asked whenever a trip has ended, rather than once after each step."""
     abandons: ClassVar[bool] = False
     """Whether a step cancels the tasks that are still in flight."""
+    synchronous: ClassVar[bool] = False
+    """Whether all of a step's clients start together, from the current model."""
+
+    @property
+    def most_updates(self) -> int | None:
+        """The most that one step takes, where the settings say."""
+        return None
 
     def fitted(self, has_data: np.ndarray) -> Self:
         """These settings with their defaults worked out for a population. Raises if they do not fit it."""
@@ -100,13 +108,61 @@ class Schedule(Part):
 
 
 class LocalProgram(Part):
-    """Trains one client."""
+    """Trains one client. All but `__call__` is optional."""
 
     noun = "local program"
 
     @abstractmethod
     def __call__(self, work: Workspace, state: Any) -> Any:
         """Change `work.weights`, and return the state for this client's next turn."""
+
+    def defines(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(LocalProgram, hook)
+
+    def check(self, schedule: Schedule, upload: "Upload | None") -> None:
+        """Raises a `ValueError` if it cannot work with these."""
+
+    def rate(self, version: int) -> float | None:
+        """Its learning rate after this many server steps, if it has one."""
+        return None
+
+    def fitted(self, model: nn.Module, x: Tensor, y: Tensor) -> Self:
+        """These settings with their defaults worked out for a copy of the model and a batch. Raises for a misfit."""
+        return self
+
+    def prepare(self, model: nn.Module, x: Tensor) -> nn.Module:
+        """The model to train in place of the user's, of which `model` is a copy that it may change."""
+        return model
+
+    def objective(self, work: Workspace, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        """What `work.descend` differentiates. Defining it takes the general engine path."""
+        return work.loss(model(x), y)
+
+    def answer(self, work: Workspace, model: nn.Module) -> Tensor | None:
+        """What the client tells `gather` before anyone trains. It needs a synchronous schedule."""
+        return None
+
+    def gather(self, shared: "Shared", state: Any) -> Any:
+        """On the server: its next state, given the clients' answers or, at a step, their `work.extra`."""
+        return state
+
+    def brief(self, task: Task, state: Any) -> Tensor | None:
+        """On the server: what the client finds in `work.brief`."""
+        return None
+
+    def personal(self, model: Snapshot, state: Any) -> Snapshot:
+        """The model that a client with this state uses, and is scored on."""
+        return model
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What some clients' local programs have uploaded, beside their updates."""
+
+    values: Mapping[int, Tensor]
+    """By client, in order."""
+    rows: Mapping[int, int]
+    population: int
 
 
 class Upload(Part):
@@ -131,8 +187,16 @@ class Stage(Part):
     replaces_discount: ClassVar[bool] = False
     """Whether it takes the place of the schedule's discount for staleness."""
 
+    @property
+    def held_out(self) -> float:
+        """The share of each client's training rows that is set aside, to measure `Updates.validation` on."""
+        return 0.0
+
     @abstractmethod
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]: ...
+
+    def check(self, schedule: Schedule, local: LocalProgram) -> None:
+        """Raises a `ValueError` if it cannot work with these."""
 
     def row_factor(self, task: Task, report: Report) -> float:
         """For a stage that needs no rows: what it will multiply this row's weight by, up to a common factor.
@@ -150,6 +214,22 @@ class Stage(Part):
         return state
 
 
+class Screen(Stage):
+    """A stage that reweighs a cohort by its losses alone.
+
+    In a run it acts before training, and so before all other stages, and a client that it gives no weight rests.
+    """
+
+    needs = Need.LOSSES
+
+    @abstractmethod
+    def weigh(self, losses: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The new weights. One that is zero stays zero."""
+
+    def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]:
+        return updates.replace(weights=self.weigh(updates.losses_for(self), updates.weights.numpy())), state
+
+
 class Rule(Part):
     """Turns updates into one direction."""
 
@@ -165,9 +245,15 @@ class Rule(Part):
     def direction(self, updates: Updates, state: Any) -> tuple[Tensor, Any]:
         """The direction before `updates.scale`. No row has weight zero."""
 
+    def check(self, schedule: Schedule) -> None:
+        """Raises a `ValueError` if it cannot work with this."""
+
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Tensor, Any]:
         direction, state = self.direction(updates.without_weightless(), state)
-        return direction * updates.scale, state
+        if not isinstance(direction, Tensor) or direction.shape != (updates.width,):
+            found = f"shape {tuple(direction.shape)}" if isinstance(direction, Tensor) else type(direction).__name__
+            raise ValueError(f"the rule must return {updates.width} values as a tensor, not {found}")
+        return direction if updates.scale == 1 else direction * updates.scale, state
 
 
 class ServerOptimizer(Part):
@@ -178,34 +264,3 @@ class ServerOptimizer(Part):
     @abstractmethod
     def __call__(self, weights: Tensor, direction: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """The new weights. `weights` itself stays as it is, since tasks may still refer to it."""
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """A method's parts, with none left to defaults."""
-
-    schedule: Schedule
-    local: LocalProgram
-    stages: tuple[Stage, ...]
-    rule: Rule
-    server: ServerOptimizer
-    upload: Upload | None = None
-
-    def needs(self, need: Need) -> bool:
-        return need in self.rule.needs or any(need in stage.needs for stage in self.stages)
-
-    @cached_property
-    def keeps_rows(self) -> bool:
-        return self.needs(Need.ROWS)
-
-    def discount(self, staleness: int) -> float:
-        if not staleness or any(stage.replaces_discount for stage in self.stages):
-            return 1.0
-        return self.schedule.discount(staleness)
-
-    def summing_weight(self, task: Task, report: Report) -> float:
-        """What a row is multiplied by when only the sum is kept."""
-        weight = self.schedule.weight(report.rows) * self.discount(task.staleness)
-        for stage in self.stages:
-            weight *= stage.row_factor(task, report)
-        return weight

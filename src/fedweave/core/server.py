@@ -1,17 +1,20 @@
 """The server: a state machine with no I/O, clock or threads. It hands out tasks and takes results."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedweave.core.aggregation import Aggregator, Held
+from fedweave.core.exchange import gather, screen
 from fedweave.core.flat import Snapshot
-from fedweave.core.messages import Delivery, Task
-from fedweave.core.parts import Pipeline, Roster
+from fedweave.core.messages import Answer, Delivery, Task
+from fedweave.core.parts import Roster
+from fedweave.core.pipeline import Pipeline
 from fedweave.core.randomness import derive
 from fedweave.core.replay import Replay
 
@@ -45,6 +48,8 @@ class ServerState:
     version: int = 0
     dispatched: int = 0
     uploads: int = 0
+    extra_bytes: int = 0
+    """Of answers, briefs and extras."""
     in_flight: dict[int, Task] = field(default_factory=dict)
     buffered: dict[int, Task] = field(default_factory=dict)
     held: list[Held] = field(default_factory=list)
@@ -63,21 +68,25 @@ class Server:
 
     It passes the updates of arrived tasks to `receive`: at once, or only when the server is `ready` and they are
     `awaited`. It calls `step` when the server is ready and awaits nothing.
+
+    Where the pipeline `asks`, the answers of `unasked` tasks go to `hear` first. Once the server is ready and none
+    is unasked, `brief` decides who trains and with what.
     """
 
     def __init__(
         self,
         pipeline: Pipeline,
         model: Snapshot,
-        groups: Sequence[slice],
+        layers: Mapping[str, slice],
         has_data: np.ndarray,
         seed: int,
         slowness: np.ndarray | None = None,
         replay: Replay | None = None,
+        rounds: int | None = None,
     ) -> None:
         self.state = state = ServerState(model)
         self._pipeline, self._schedule = pipeline, pipeline.schedule
-        self._aggregator = Aggregator(pipeline, groups, seed, replay)
+        self._aggregator = Aggregator(pipeline, layers, seed, replay, has_data, rounds)
         self._has_data, self._seed = has_data, seed
         self._busy: Counter[int] = Counter()
         self._versions: Counter[int] = Counter()
@@ -85,6 +94,7 @@ class Server:
         self._roster = Roster(
             np.flatnonzero(has_data), slowness, seed, 0, 0, state.in_flight, state.buffered, self._busy
         )
+        self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
         self._open = False
         self._failures: list[Failure] = []
         self._lost = self._discarded = 0
@@ -97,7 +107,12 @@ class Server:
     def awaited(self) -> list[Task]:
         """Once `ready`, the tasks of the next step whose updates have yet to be received."""
         received = self._received()
-        return sorted((task for task in self._batch() if task.number not in received), key=lambda task: task.number)
+        return _in_order(task for task in self._batch() if task.number not in received and task.factor != 0)
+
+    @property
+    def unasked(self) -> list[Task]:
+        """Once `ready`, the tasks of the next step whose answers have yet to be heard."""
+        return _in_order(task for task in self._batch() if task.answer is None) if self._pipeline.asks else []
 
     def dispatch(self) -> list[Task]:
         """The tasks to start now."""
@@ -124,6 +139,36 @@ class Server:
         self._release(self._end(number))
         self._lost += 1
 
+    def hear(self, answers: Sequence[Answer]) -> list[Failure]:
+        """Take arrived tasks' answers."""
+        state, failures = self.state, []
+        numbers = [answer.number for answer in answers]
+        if len(set(numbers)) < len(numbers) or any(
+            n not in state.buffered or state.buffered[n].answer for n in numbers
+        ):
+            raise ValueError(f"tasks {numbers} include one that has not arrived or has already answered")
+        for answer in answers:
+            state.extra_bytes += _bytes(answer.content)
+            if answer.failure is None:
+                state.buffered[answer.number].answer = answer
+            else:
+                failures.append(self._fail(answer.number, answer.failure))
+                state.uploads -= 1
+        return failures
+
+    def brief(self) -> None:
+        """Act on the answers that have been heard since the last call."""
+        state, cohort = self.state, _in_order(self._batch()) if self._pipeline.asks else []
+        if not (new := [task for task in cohort if task.factor is None]):
+            return
+        screen(self._pipeline, cohort)
+        state.uploads -= sum(task.factor == 0 for task in new)
+        if self._pipeline.local.defines("answer"):
+            if len(new) == len(cohort):
+                self._gather([(task.client, task.answer.rows, task.answer.content) for task in new if task.answer])
+            for task in new:
+                self._brief(task)
+
     def receive(self, delivery: Delivery) -> list[Failure]:
         """Take arrived tasks' updates. A delivery that does not fit raises a `ValueError` and changes nothing."""
         self._check(delivery)
@@ -131,9 +176,9 @@ class Server:
         for report in delivery.reports:
             task = state.buffered[report.number]
             if report.failure is not None:
-                failures.append(Failure(state.version + 1, task.client, report.failure))
-                self._release(state.buffered.pop(task.number))
+                failures.append(self._fail(task.number, report.failure))
                 continue
+            state.extra_bytes += _bytes(report.extra)
             held.tasks.append(task)
             held.reports.append(report)
             if report.state is not None or task.state is not None:
@@ -142,12 +187,12 @@ class Server:
             held = held._replace(values=held.values[torch.tensor([each.failure is None for each in delivery.reports])])
         if held.tasks:
             state.held.append(held)
-        self._failures += failures
         return failures
 
     def step(self) -> Step:
         """Apply the schedule's batch. With none, the round passes and the model stays."""
-        state, numbers = self.state, {task.number for task in self._batch()}
+        state, batch = self.state, self._batch()
+        numbers = {task.number for task in batch if task.factor != 0}
         taken = [held for held in state.held if held.tasks[0].number in numbers]
         tasks, figures = [task for held in taken for task in held.tasks], dict[str, float]()
         if {task.number for task in tasks} != numbers:
@@ -156,8 +201,12 @@ class Server:
             state.model, state.parts, figures = self._aggregator.apply(
                 taken, state.model, state.version, state.parts, self._versions
             )
+            reports = (report for held in taken for report in held.reports)
+            self._gather([(task.client, each.rows, each.extra) for task, each in zip(tasks, reports, strict=True)])
+        if self._pipeline.screens:
+            figures["rested"] = len(batch) - len(tasks)
         state.held = [held for held in state.held if held.tasks[0].number not in numbers]
-        for task in tasks:
+        for task in batch:
             self._release(state.buffered.pop(task.number))
         for number in list(state.in_flight) if self._schedule.abandons else ():
             self._discard(self._end(number))
@@ -180,11 +229,27 @@ class Server:
         task = Task(number, client, state.version, state.model, seed, state.clients.get(client), delay)
         for at, stage in enumerate(self._pipeline.stages):
             task.start = stage.send(task, state.parts.get(f"stage {at}"))
+        if self._briefs_at_dispatch:
+            self._brief(task)
         state.in_flight[number] = task
         self._roster.dispatched = state.dispatched = number + 1
         self._busy[client] += 1
         self._versions[task.version] += 1
         return task
+
+    def _brief(self, task: Task) -> None:
+        if task.factor != 0:
+            task.brief = self._pipeline.local.brief(task, self.state.parts.get("local"))
+            self.state.extra_bytes += _bytes(task.brief)
+
+    def _gather(self, uploads: list[tuple[int, int, Tensor | None]]) -> None:
+        parts = self.state.parts
+        parts["local"] = gather(self._pipeline, uploads, len(self._roster.clients), parts.get("local"))
+
+    def _fail(self, number: int, reason: str) -> Failure:
+        self._release(task := self.state.buffered.pop(number))
+        self._failures.append(Failure(self.state.version + 1, task.client, reason))
+        return self._failures[-1]
 
     def _end(self, number: int) -> Task:
         if number not in self.state.in_flight:
@@ -208,3 +273,11 @@ class Server:
         expected = (len(numbers), size) if self._pipeline.keeps_rows else (size,)
         if delivery.values.shape != expected:
             raise ValueError(f"expected updates of shape {expected}, not {tuple(delivery.values.shape)}")
+
+
+def _in_order(tasks: Iterable[Task]) -> list[Task]:
+    return sorted(tasks, key=lambda task: task.number)
+
+
+def _bytes(values: Tensor | None) -> int:
+    return 0 if values is None else values.nbytes

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from inspect import isabstract
+from pathlib import Path
 from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
@@ -9,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, model_val
 from pydantic_core import PydanticCustomError
 
 from fedweave.core.errors import nearest, unknown
+from fedweave.core.loading import anchored, is_reference, load
 
 
 class Settings(BaseModel):
@@ -24,7 +27,9 @@ class Settings(BaseModel):
     @classmethod
     def _validate_settings(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if isinstance(value, Mapping):
-            value = {key: cls._validate_entry(key, item) for key, item in value.items()}
+            spelt = {name.lower(): name for name in cls.model_fields}  # a file's keys come in lower case
+            named = {key if key in cls.model_fields else spelt.get(key, key): item for key, item in value.items()}
+            value = {key: cls._validate_entry(str(key), item) for key, item in named.items()}
         return validate(value)
 
     @classmethod
@@ -35,7 +40,10 @@ class Settings(BaseModel):
             context = {"key": key, "settings": cls, "advice": advice}
             raise PydanticCustomError("unknown_setting", "unknown setting '{key}'; {advice}", context)
         annotation = fields[key].annotation
-        if isinstance(value, bool) and annotation is not bool:  # pydantic would read it as 0 or 1
+        if isinstance(value, bool) and bool not in (
+            annotation,
+            *get_args(annotation),
+        ):  # pydantic would read it as 0 or 1
             raise ValueError(f"{key} cannot be {str(value).lower()}")
         words = [word for option in (annotation, *get_args(annotation)) for word in get_args(option)]
         alike = (word for word in words if isinstance(word, str) and _spelling(word) == _spelling(value))
@@ -71,12 +79,15 @@ def _spelling(kind: object) -> str:
 class Part(Settings):
     """One of a family of interchangeable settings, which a file chooses by its `kind`.
 
-    A direct subclass starts a family. A class below it joins by setting `kind`.
+    A direct subclass starts a family. A class below it joins by setting `kind`. A user's class needs none, since a
+    file can name it as `file.py:Class`.
     """
 
     kind: ClassVar[str]
     noun: ClassVar[str]
     """What errors call a member of the family."""
+    is_open: ClassVar[bool] = True
+    """Whether users may add members."""
     kinds: ClassVar[dict[str, type[Any]]]
 
     @classmethod
@@ -84,7 +95,14 @@ class Part(Settings):
         if Part in cls.__bases__:
             cls.kinds = {}
         elif "kind" in vars(cls):
+            if cls.kinds.get(_spelling(cls.kind), cls).__module__.startswith("fedweave.") and not _is_built_in(cls):
+                raise ValueError(f"the {cls.noun} {cls.kind!r} is built in; give {cls.__name__} another kind, or none")
             cls.kinds[_spelling(cls.kind)] = cls
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.kind if _is_built_in(type(self)) else type(self).__name__
 
     @classmethod
     def _validate_settings(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -101,9 +119,26 @@ class Part(Settings):
 
     @classmethod
     def of_kind(cls, kind: object) -> type[Self]:
+        if cls.is_open and is_reference(kind):
+            return cls._from_reference(anchored(str(kind), Path()))
         if _spelling(kind) not in cls.kinds:
             raise unknown(cls.noun, str(kind), cls.kind_names())
         return cls.kinds[_spelling(kind)]
 
+    @classmethod
+    def _from_reference(cls, reference: str) -> type[Self]:
+        found = load(reference)
+        if not (isinstance(found, type) and issubclass(found, cls)):
+            raise ValueError(f"{reference} is no {cls.noun}; it must be a subclass of fw.{cls.__name__}")
+        if isabstract(found):
+            raise ValueError(f"{reference} must define {' and '.join(sorted(found.__abstractmethods__))}")
+        if not _is_built_in(found):
+            found.kind = reference  # so that a run's own experiment file finds it again
+        return found
+
     def table(self) -> dict[str, Any]:
         return {"kind": self.kind} | super().table()
+
+
+def _is_built_in(part: type[Part]) -> bool:
+    return part.__module__.startswith("fedweave.")

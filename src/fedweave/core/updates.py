@@ -5,15 +5,16 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedweave.core.flat import Snapshot
-from fedweave.core.linalg import gram_matrices, weighted_rows
+from fedweave.core.linalg import gram_matrices, row_products, weighted_rows
 from fedweave.core.replay import Replay, Turn
+from fedweave.core.settings import Part
 
 PerRow = Tensor | np.ndarray | Sequence[float]
 
@@ -43,6 +44,16 @@ class Context:
         return Turn(self.starts[row], self.versions[row], self.sizes[row])
 
 
+class Course(NamedTuple):
+    """The run that a batch of updates belongs to."""
+
+    population: np.ndarray
+    """All clients that have data, in order."""
+    progress: float = 0.0
+    """The share of the rounds that is over."""
+    local_lr: float | None = None
+
+
 class Updates:
     """One row per client: the weights it started from minus the weights it ended with.
 
@@ -53,6 +64,8 @@ class Updates:
         scale: multiplies every rule's direction.
         clients, losses, steps, staleness: one per row.
         effective_steps: the plain SGD steps that each row amounts to. Default: `steps`.
+        validation: for each row, its loss on held-out rows before and after training.
+        course: for stages that follow a population over a run. Default: these clients are all, at the start.
         context: for stages that compare a row's starting model with the current one.
     """
 
@@ -68,20 +81,24 @@ class Updates:
         steps: PerRow | None = None,
         effective_steps: PerRow | None = None,
         staleness: PerRow | None = None,
+        validation: Tensor | np.ndarray | Sequence[Sequence[float]] | None = None,
+        course: Course | None = None,
         context: Context | None = None,
     ) -> None:
         self._matrix = _as_matrix(matrix)
         self._summed_with: Tensor | None = None
         self._grams: list[np.ndarray] | None = None
-        rows, width = self._matrix.shape
-        self.groups = _checked_groups(groups, width)
+        rows, self.width = self._matrix.shape
+        self.groups = _checked_groups(groups, self.width)
         self.scale = _checked_scale(scale)
-        self.weights = _shares(np.ones(rows) if weights is None else weights, rows)
+        self.weights = self._first_weights = _shares(np.ones(rows) if weights is None else weights, rows)
         self.clients = _column("clients", range(rows) if clients is None else clients, rows).long()
         self.staleness = _column("staleness", np.zeros(rows) if staleness is None else staleness, rows).long()
         self.losses = None if losses is None else _column("losses", losses, rows)
         self.steps = None if steps is None else _column("steps", steps, rows)
         self.effective_steps = self.steps if effective_steps is None else _column("steps", effective_steps, rows)
+        self.validation = None if validation is None else _column("validation", validation, rows, 2)
+        self.course = course or Course(np.unique(self.clients.numpy()))
         self.compensated = torch.zeros(rows, dtype=torch.bool)
         """Rows that a stage has turned into estimates of a fresh update, which no schedule discounts."""
         self._context = context
@@ -105,6 +122,27 @@ class Updates:
         if self._summed_with is not None:
             raise ValueError("only the sum of the updates was kept; a part that reads rows must declare Need.ROWS")
         return self._matrix
+
+    @property
+    def emphasis(self) -> np.ndarray:
+        """The weights had all rows begun equal: what stages and discounts made of them, without the sizes."""
+        factors = torch.where(self.weights > 0, self.weights / self._first_weights.clamp(min=1e-300), 0).numpy()
+        return factors / factors.sum()
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each row's client stands in `course.population`."""
+        return self.course.population.searchsorted(self.clients.numpy())
+
+    def losses_for(self, part: Part) -> np.ndarray:
+        """Raises unless every row that counts has a finite loss."""
+        if self.losses is None:
+            raise ValueError(f"{part.title} needs each client's loss; pass Updates(..., losses=...)")
+        if (bad := ~self.losses.isfinite() & (self.weights > 0)).any():
+            raise ValueError(
+                f"{part.title} needs finite losses, but those of clients {self.clients[bad].tolist()} are not"
+            )
+        return self.losses.nan_to_num(0, 0, 0).numpy()
 
     @property
     def lateness(self) -> Tensor:
@@ -185,6 +223,15 @@ class Updates:
             self._grams = self._finite(gram_matrices(self.matrix.numpy(), self.groups))
         return self._grams
 
+    def gram(self) -> np.ndarray:
+        """The rows' inner products over the whole model, in float64."""
+        return np.sum(self.grams(), axis=0)
+
+    def lengths(self) -> np.ndarray:
+        """The rows' L2 norms, in float64."""
+        matrix = self.matrix.numpy()
+        return np.sqrt(row_products(matrix, self.groups, matrix[0])[1].sum(0))
+
     def products(self, vector: Tensor) -> list[np.ndarray]:
         """Per group, the inner products of `vector` with each row and, last, with itself, in float64.
 
@@ -229,10 +276,11 @@ def _as_matrix(values: Any) -> Tensor:
     return matrix if matrix.dtype == torch.float64 else matrix.float()
 
 
-def _column(name: str, values: PerRow, rows: int) -> Tensor:
+def _column(name: str, values: Any, rows: int, *pair: int) -> Tensor:
     column = torch.as_tensor(values, dtype=torch.float64).detach()
-    if column.shape != (rows,):
-        raise ValueError(f"{name} must hold one value for each of {rows} rows, not shape {tuple(column.shape)}")
+    if column.shape != (rows, *pair):
+        held = "a pair" if pair else "one value"
+        raise ValueError(f"{name} must hold {held} for each of {rows} rows, not shape {tuple(column.shape)}")
     return column
 
 

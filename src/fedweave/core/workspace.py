@@ -1,11 +1,14 @@
 """What a local program works with: a few operations on flat vectors, which every engine path provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple, NewType
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 from torch import Tensor
+
+from fedweave.core.flat import FlatView
 
 Vector = NewType("Vector", int)
 """A handle to one value per trainable parameter. It is not a tensor, because operations may be deferred."""
@@ -41,6 +44,12 @@ class Workspace(ABC):
     """The batches that `batches` has yielded."""
     effective_steps: float | None
     """A program sets this where its steps do not each count as one of plain SGD."""
+    view: FlatView
+    """Where each parameter lies in a vector."""
+    brief: Tensor | None
+    """What the program's `brief` sent to this client. Read-only."""
+    extra: Tensor | None
+    """A program sets this to upload more than its update, for its `gather`."""
 
     @abstractmethod
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
@@ -49,6 +58,10 @@ class Workspace(ABC):
     @abstractmethod
     def zeros(self) -> Vector:
         """A new vector, valid until the turn ends. Make it once, outside the loop."""
+
+    @abstractmethod
+    def clear(self, vector: Vector) -> None:
+        """Set it to zero."""
 
     @abstractmethod
     def descend(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
@@ -61,6 +74,43 @@ class Workspace(ABC):
     @abstractmethod
     def add_reached(self, into: Vector, a: float, x: Vector) -> None:
         """Add `a * x` to `into`, but only for the parameters that the last gradient reached."""
+
+    @abstractmethod
+    def length(self, vector: Vector) -> float:
+        """Its L2 norm."""
+
+    @abstractmethod
+    def load(self, values: Tensor, into: Vector) -> None:
+        """Copy a flat tensor, such as one from the client's state, into a vector."""
+
+    @abstractmethod
+    def save(self, vector: Vector) -> Tensor:
+        """A copy that outlasts the turn."""
+
+    @abstractmethod
+    def buffers(self) -> dict[str, Tensor]:
+        """The float buffers that training changes, such as BatchNorm's statistics, to read or write."""
+
+    def save_buffers(self) -> dict[str, Tensor]:
+        return {name: buffer.clone() for name, buffer in self.buffers().items()}
+
+    def load_buffers(self, saved: Mapping[str, Tensor]) -> None:
+        """Set those that are in `saved`."""
+        live = self.buffers()
+        for name, values in saved.items():
+            live[name].copy_(values)
+
+    @abstractmethod
+    def aside(self) -> AbstractContextManager[None]:
+        """Work in this context counts toward neither the client's loss nor its steps, and leaves the buffers be."""
+
+    @abstractmethod
+    def take(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The batch's inputs and targets."""
+
+    @abstractmethod
+    def loss(self, output: Any, target: Tensor) -> Tensor:
+        """The run's loss function."""
 
     @abstractmethod
     def reached(self) -> list[bool]:

@@ -1,12 +1,14 @@
 """Dealing rows out to simulated clients."""
 
 from abc import abstractmethod
-from typing import Self
+from collections.abc import Sequence
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedweave.core.settings import Part
+from fedweave.data.preprocessing import arranged
 
 _MOST_CLIENTS, _ROWS_PER_CLIENT = 100, 60
 _USUAL_MIN_ROWS = 20
@@ -15,7 +17,7 @@ _USUAL_MIN_ROWS = 20
 class Partition(Part):
     """Gives each row to one client at most."""
 
-    noun = "partition"
+    noun, is_open = "partition", False
     clients: int | None = Field(default=None, ge=1, description="Default: 100, or one per 60 rows if that is fewer.")
 
     def fitted(self, rows: int) -> Self:
@@ -39,6 +41,15 @@ class Partition(Part):
         owners[by_label] = fitted._deal(np.unique(labels, return_counts=True)[1], fitted.clients, random)
         return owners
 
+    @property
+    def names(self) -> Sequence[int]:
+        """The clients', once it is fitted."""
+        return list(range(self.clients or 0))
+
+    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """The rows as their clients hold them."""
+        return x
+
     def _fill(self, mean_rows: int) -> Self:
         return self
 
@@ -57,6 +68,42 @@ class Iid(Partition):
 
     def _deal(self, counts: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
         return random.permutation(counts.sum()) % clients
+
+
+class Rotated(Iid):
+    """Equal random shares of the images, each turned by its own angle: the domains of rotated MNIST."""
+
+    kind = "rotated"
+    angles: tuple[Annotated[int, Field(ge=-360, le=360)], ...] = Field(
+        default=(0, 15, 30, 45, 60, 75), min_length=1, description="Degrees anticlockwise. Each is a client's name."
+    )
+
+    @model_validator(mode="after")
+    def _one_client_each(self) -> Self:
+        if len(set(self.angles)) < len(self.angles):
+            raise ValueError(f"each angle names a client, so none may repeat, but they are {list(self.angles)}")
+        return self
+
+    @property
+    def names(self) -> Sequence[int]:
+        return list(self.angles)
+
+    def fitted(self, rows: int) -> Self:
+        if rows < len(self.angles):
+            raise ValueError(f"{len(self.angles)} angles need as many rows, but there are {rows}")
+        return self.model_copy(update={"clients": len(self.angles)})
+
+    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        from scipy.ndimage import rotate  # which most runs need not import
+
+        if arranged(x).ndim != 4:
+            raise ValueError(f"the partition rotated needs images, but the rows have shape {x.shape[1:]}")
+        turned, black = np.empty(x.shape, np.result_type(x, np.uint8)), float(np.nanmin(x))
+        for client, angle in enumerate(self.angles):
+            own = arranged(x[owners == client]).astype(np.result_type(x, np.float32))
+            own = rotate(own, angle, (2, 3), reshape=False, order=1, mode="grid-constant", cval=black)
+            arranged(turned)[owners == client] = own if turned.dtype.kind == "f" else own.round()
+        return turned
 
 
 class Shards(Partition):

@@ -13,6 +13,7 @@ from fedweave.data.samples import require_memory
 
 _BLOCK_VALUES = 1 << 17  # a float64 block stays in cache
 _CHANNELS = (1, 2, 3, 4)
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get from rounding alone
 
 
@@ -28,6 +29,13 @@ class Preprocessing:
     @classmethod
     def identity(cls, x: np.ndarray) -> Self:
         return cls(x.shape[1:], [0.0], [1.0])
+
+    @classmethod
+    def imagenet(cls, x: np.ndarray) -> Self:
+        if x.dtype != np.uint8 or arranged(x).ndim != 4 or arranged(x).shape[1] != 3:
+            raise ValueError(f"ImageNet's scaling needs colour images of bytes, not {x.dtype} of shape {x.shape[1:]}")
+        mean, deviation = ([255 * value for value in each] for each in _IMAGENET)
+        return cls(x.shape[1:], mean, deviation)
 
     @classmethod
     def fit(cls, x: np.ndarray, rows: np.ndarray, sequences: bool) -> Self:

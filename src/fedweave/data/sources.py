@@ -5,8 +5,9 @@ import zipfile
 import zlib
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedweave.core.settings import Settings
 from fedweave.data.idx import is_idx, read_idx
@@ -16,10 +17,7 @@ from fedweave.data.svhn import is_svhn, read_svhn
 
 DIGITS = "digits"
 
-
-def absolute(path: str, folder: Path) -> str:
-    """A source's path, which counts from `folder`, in a form that holds anywhere."""
-    return path if path.lower() == DIGITS else str(folder.absolute() / Path(path).expanduser())
+Names = Annotated[tuple[int | str, ...], Field(min_length=1)]
 
 
 class DataSettings(Settings):
@@ -30,7 +28,18 @@ class DataSettings(Settings):
     label: str | None = Field(default=None, description="The NPZ array of labels. Default: `y` or the like.")
     client: str | None = Field(default=None, description="The NPZ array that says whose each row is.")
     test_share: float = Field(default=0.2, ge=0, lt=1, description="The share of each client's rows kept for testing.")
-    standardise: bool = Field(default=True, description="Scale the features to mean 0 and deviation 1.")
+    test_clients: Annotated[float, Field(gt=0, lt=1)] | Names | None = Field(
+        default=None, description="Test on whole clients instead, which never train: a share of them, or their names."
+    )
+    min_rows: int = Field(default=1, ge=1, description="Leave out the clients that have fewer rows than this.")
+    standardise: bool | Literal["imagenet"] = Field(
+        default=True, description="Scale the features to mean 0 and deviation 1, or images as for ImageNet's models."
+    )
+
+    @field_validator("test_clients", mode="before")
+    @classmethod
+    def _one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
     @property
     def is_embedded(self) -> bool:

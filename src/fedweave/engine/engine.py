@@ -1,15 +1,15 @@
 """The engine: chooses a path, and shares cohorts among its workers."""
 
 import threading
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from fedweave.core.cores import TreeSum, use_cores
 from fedweave.core.flat import Snapshot
-from fedweave.core.messages import Delivery, Report, Task
+from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.randomness import derive
 from fedweave.engine.compiled.builder import Unsupported
 from fedweave.engine.compiled.team import CompiledTeam
@@ -41,8 +41,7 @@ class Engine:
 
     def train(self, tasks: Sequence[Task]) -> Delivery:
         """The tasks' updates as rows, or only their sum if the method needs no more."""
-        order, chunks = _chunks(np.maximum(self._job.train.load([task.client for task in tasks]), 1))
-        tasks, size = [tasks[at] for at in order], self._job.view.size
+        (tasks, chunks), size = self._shares(tasks), self._job.view.size
         reports: list[Report] = [None] * len(tasks)  # type: ignore[list-item]
         matrix = self._memory.take(len(tasks) * size).reshape(-1, size) if self._job.pipeline.keeps_rows else None
         summed = TreeSum(len(chunks))
@@ -59,14 +58,32 @@ class Engine:
         self._team.rest()
         return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
 
-    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int) -> Scores:
-        """These test clients' scores, which are zero for one that has no rows."""
+    def ask(self, tasks: Sequence[Task]) -> list[Answer]:
+        tasks, chunks = self._shares(tasks)
+        answers: list[Answer] = [None] * len(tasks)  # type: ignore[list-item]
+
+        def ask_chunk(lane: int, chunk: slice) -> None:
+            answers[chunk] = self._team.run(lane, lambda worker: worker.ask(tasks[chunk]))
+
+        with use_cores() as cores:
+            cores.share(ask_chunk, chunks, self._team.ready)
+        self._team.rest()
+        return answers
+
+    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int, states: Mapping[int, Any]) -> Scores:
+        """These test clients' scores, which are zero for one that has no rows.
+
+        Those in `states` are scored on their personal models.
+        """
         test, scores, adding = self._job.test, Scores.zeros(len(clients), self._job), threading.Lock()
         assert test
 
         def score_chunk(lane: int, places: np.ndarray) -> None:
             members, own_seed = clients[places].tolist(), derive(seed, "chunk", int(places[0]))
-            scores.clients[places], tally = self._team.run(lane, lambda one: one.evaluate(model, members, own_seed))
+            own = [states.get(client) for client in members]
+            scores.clients[places], tally = self._team.run(
+                lane, lambda one: one.evaluate(model, members, own, own_seed)
+            )
             with adding:
                 np.add(scores.classes, tally, out=scores.classes)
 
@@ -80,6 +97,10 @@ class Engine:
 
     def close(self) -> None:
         self._team.close()
+
+    def _shares(self, tasks: Sequence[Task]) -> tuple[list[Task], list[slice]]:
+        order, chunks = _chunks(np.maximum(self._job.train.load([task.client for task in tasks]), 1))
+        return [tasks[at] for at in order], chunks
 
 
 def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:

@@ -45,6 +45,19 @@ class Rehearsal:
             if buffers[name].shape != saved[name].shape:
                 raise ValueError(f"buffer {name} changes shape as the model runs; pass a batch through the model first")
 
+    @torch.no_grad()
+    def keeps_rows_apart(self, x: Tensor) -> bool:
+        """Whether, in evaluation, a row's output is a row of one tensor, and the same whatever rows are beside it."""
+        others = 1 - 2 * x if x.is_floating_point() else x.flip(-1)
+        try:
+            alone, together = (self.model.eval()(rows) for rows in (x.clone(), torch.cat([others[:1], x, others])))
+        except Exception:  # the run names the cause, if it ever evaluates
+            return False
+        if not (isinstance(alone, Tensor) and alone.shape[:1] == (len(x),) and len(together) == 2 * len(x) + 1):
+            return False
+        among = together[1 : 1 + len(x)]
+        return among.shape == alone.shape and float(among.double().dist(alone)) <= 1e-5 * float(alone.double().norm())
+
     def _has_changed(self, name: str, parameter: Tensor, before: Tensor) -> bool:
         same = torch.equal(parameter, before) or torch.equal(parameter.nan_to_num(), before.nan_to_num())
         return not same or parameter._version != self._versions[name]

@@ -22,7 +22,7 @@ class TensorRows:
         self.x, self.y = x, y
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
 
     def at(self, version: int) -> "TensorRows":
         """The rows that the client holds after this many server steps."""
@@ -32,6 +32,14 @@ class TensorRows:
         """Copies, since a model may write to its input."""
         chosen = torch.from_numpy(rows)
         return self.x.index_select(0, chosen), self.y.index_select(0, chosen)
+
+    @property
+    def data(self) -> Any:
+        """As a user would give them."""
+        return self.x, self.y
+
+    def only(self, rows: np.ndarray) -> "TensorRows":
+        return TensorRows(*self.take(rows))
 
 
 class DriftingRows(TensorRows):
@@ -53,19 +61,22 @@ class DatasetRows:
     """One client's rows, fetched for every batch so that random transforms are drawn anew."""
 
     def __init__(self, dataset: Any, dtype: torch.dtype, classes: bool) -> None:
-        self._dataset, self._dtype, self._classes = dataset, dtype, classes
+        self.data, self._dtype, self._classes = dataset, dtype, classes
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.data)
 
     def at(self, version: int) -> Self:
         return self
 
     def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        batch = default_collate([self._dataset[row] for row in rows.tolist()])
+        batch = default_collate([self.data[row] for row in rows.tolist()])
         if not (isinstance(batch, list | tuple) and len(batch) == 2):
             raise ValueError("each item of a Dataset must be a pair (x, y)")
         return _typed(batch[0], batch[1], self._dtype, self._classes)
+
+    def only(self, rows: np.ndarray) -> "DatasetRows":
+        return DatasetRows(Subset(self.data, rows.tolist()), self._dtype, self._classes)
 
 
 Rows = TensorRows | DatasetRows
@@ -74,6 +85,12 @@ Rows = TensorRows | DatasetRows
 def in_parts(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
     """All the rows, a few at a time."""
     return (rows.take(np.arange(first, min(first + _PART, len(rows)))) for first in range(0, len(rows), _PART))
+
+
+def hold_out(rows: Rows, share: float, random: np.random.Generator) -> tuple[Rows, Rows]:
+    """The rows that stay, and a share of them that is held out: at least one, but never the only one."""
+    order, count = random.permutation(len(rows)), min(max(round(share * len(rows)), 1), max(len(rows) - 1, 0))
+    return rows.only(np.sort(order[count:])), rows.only(np.sort(order[:count]))
 
 
 def labels_outside(labels: np.ndarray, classes: int) -> str:

@@ -1,7 +1,8 @@
-"""A model's loss and right answers on a test client, for any loss."""
+"""A model's loss and right answers on a client's rows, for any loss."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 
 from fedweave.core.errors import TrainingError
 from fedweave.engine.job import Job, Loss
+from fedweave.engine.rows import Rows
 
 SCORE_COLUMNS = 3
 """The loss times the rows, the right answers, and the answers asked for."""
@@ -35,31 +37,59 @@ class Scores(NamedTuple):
         return cls(np.zeros((clients, SCORE_COLUMNS)), np.zeros((job.classes, 2), np.int64))
 
 
-Predict = Callable[[int, np.ndarray], tuple[Any, Tensor]]
-"""Gives the output and the targets for some of a client's rows."""
+class Piece(NamedTuple):
+    """Some of one client's rows."""
+
+    at: int
+    rows: Rows
+    chosen: np.ndarray
+
+
+Predict = Callable[[list[Piece]], list[tuple[Any, Tensor]]]
+"""Gives the output and the targets for each piece."""
+
+Describe = Callable[[list[int]], str]
+"""Names the clients at these places in a list."""
 
 
 @torch.no_grad()
-def score_clients(job: Job, clients: Sequence[int], predict: Predict) -> Scores:
-    scores = Scores.zeros(len(clients), job)
-    for client, row in zip(clients, scores.clients, strict=True):
-        _score_client(job, client, predict, row, scores.classes)
+def score_clients(job: Job, clients: Sequence[Rows], describe: Describe, predict: Predict) -> Scores:
+    scores, counted = Scores.zeros(len(clients), job), np.zeros(len(clients))
+    for batch in _batches(clients, job.pools):
+        try:
+            for piece, (output, target) in zip(batch, predict(batch), strict=True):
+                answers = _answers(output, target, job.loss, scores.classes)
+                if answers is None or answers[1]:  # the mean over no answers is NaN
+                    scores.clients[piece.at] += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
+                    counted[piece.at] += len(target)
+        except Exception as error:
+            if len(batch) > 1:  # alone, the client at fault raises an error that names only itself
+                for piece in batch:
+                    score_clients(job, [piece.rows], partial(_only, describe, piece.at), predict)
+            who = describe([piece.at for piece in batch])
+            raise TrainingError(f"{who}: {type(error).__name__}: {error}") from error
+    sizes = np.array([len(rows) for rows in clients])
+    scores.clients[:, 0] *= np.divide(sizes, counted, out=np.full(len(sizes), math.nan), where=counted > 0)
     return scores
 
 
-def _score_client(job: Job, client: int, predict: Predict, scores: np.ndarray, tally: np.ndarray) -> None:
-    assert job.test
-    size, counted = int(job.test.sizes[client]), 0
-    try:
-        for first in range(0, size, _BATCH):
-            output, target = predict(client, np.arange(first, min(first + _BATCH, size), dtype=np.int64))
-            answers = _answers(output, target, job.loss, tally)
-            if answers is None or answers[1]:  # the mean over no answers is NaN
-                scores += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
-                counted += len(target)
-    except Exception as error:
-        raise TrainingError(f"{job.test.describe([client])}: {type(error).__name__}: {error}") from error
-    scores[0] = scores[0] * (size / counted) if counted else math.nan
+def _only(describe: Describe, at: int, _: list[int]) -> str:
+    return describe([at])
+
+
+def _batches(clients: Sequence[Rows], pools: bool) -> Iterator[list[Piece]]:
+    """With `pools`, small clients share a batch."""
+    batch, room = list[Piece](), _BATCH
+    for at, rows in enumerate(clients):
+        for first in range(0, len(rows), _BATCH):
+            chosen = np.arange(first, min(first + _BATCH, len(rows)), dtype=np.int64)
+            if batch and (len(chosen) > room or not pools):
+                yield batch
+                batch, room = [], _BATCH
+            batch.append(Piece(at, rows, chosen))
+            room -= len(chosen)
+    if batch:
+        yield batch
 
 
 def _answers(output: Any, target: Tensor, loss: Loss, tally: np.ndarray) -> tuple[int, int] | None:

@@ -1,8 +1,11 @@
 """A federated method as a list of parts."""
 
-from pydantic import Field, field_validator
+from typing import Self
 
-from fedweave.core.parts import LocalProgram, Pipeline, Rule, Schedule, ServerOptimizer, Stage, Upload
+from pydantic import Field, field_validator, model_validator
+
+from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Stage, Upload
+from fedweave.core.pipeline import Pipeline
 from fedweave.core.settings import Settings
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.optimizers import ServerSgd
@@ -28,6 +31,11 @@ class Method(Settings):
         if value is not None:
             raise ValueError("fedweave has no privacy mechanism")
 
-    def pipeline(self) -> Pipeline:
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        self.pipeline()
+        return self
+
+    def pipeline(self, measures_conflict: bool = False) -> Pipeline:
         server = self.server or ServerSgd(lr=self.rule.server_lr)
-        return Pipeline(self.schedule, self.local, self.stages, self.rule, server, self.upload)
+        return Pipeline(self.schedule, self.local, self.stages, self.rule, server, self.upload, measures_conflict)

@@ -20,7 +20,7 @@ class Problem(NamedTuple):
 class Architecture(Part):
     """A built-in classifier, sized to the data when it is built."""
 
-    noun = "model"
+    noun, is_open = "model", False
     reads_sequences: ClassVar[bool] = False
 
     def build(self, problem: Problem, seed: int) -> nn.Module:

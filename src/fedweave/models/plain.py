@@ -19,9 +19,10 @@ class Mlp(Architecture):
     hidden: tuple[Annotated[int, Field(ge=1, le=32_768)], ...] = Field(
         default=(200, 200), max_length=100, description="The hidden layers' widths."
     )
+    batch_norm: bool = Field(default=False, description="BatchNorm before each ReLU.")
 
     def _build(self, problem: Problem) -> nn.Module:
-        return nn.Sequential(*_dense(math.prod(problem.shape), *self.hidden, problem.classes))
+        return nn.Sequential(*_dense(math.prod(problem.shape), *self.hidden, problem.classes, norm=self.batch_norm))
 
 
 class LeNet(Architecture):
@@ -44,9 +45,11 @@ class Cnn(Architecture):
         return nn.Sequential(*layers, *_dense(features, 384, 192, problem.classes))
 
 
-def _dense(*widths: int) -> list[nn.Module]:
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return [nn.Flatten(), *layers[:-1]]
+def _dense(*widths: int, norm: bool = False) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs), *([nn.BatchNorm1d(outputs)] if norm else []), nn.ReLU()]
+    return [*layers, nn.Linear(widths[-2], widths[-1])]
 
 
 def _convolutions(

@@ -3,17 +3,18 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from fedweave.models.architecture import Architecture, Problem
+from fedweave.models.pretrained import load_backbone
 
 Norm = Callable[[int], nn.Module]
 
-_ONE_GROUP: Norm = partial(nn.GroupNorm, 1)
+_NORMS = "BatchNorm, or GroupNorm with one group."
 
 
 class Block(nn.Module):
@@ -41,13 +42,21 @@ def _network(stem: dict[str, nn.Module], widths: Sequence[int], blocks: int, nor
     )
 
 
-class SmallResNet(Architecture):
+class ResNet(Architecture):
+    norm: Literal["batch", "group"] = Field(default="group", description=_NORMS)
+
+    @property
+    def _norm(self) -> Norm:
+        return nn.BatchNorm2d if self.norm == "batch" else partial(nn.GroupNorm, 1)
+
+
+class SmallResNet(ResNet):
     blocks: ClassVar[int]
 
     def _build(self, problem: Problem) -> nn.Module:
         first = nn.Conv2d(self._image(problem)[0], 16, 3, 1, 1, bias=False)
-        stem = {"conv1": first, "bn1": _ONE_GROUP(16), "relu": nn.ReLU()}
-        return _network(stem, (16, 32, 64), self.blocks, _ONE_GROUP, problem.classes)
+        stem = {"conv1": first, "bn1": self._norm(16), "relu": nn.ReLU()}
+        return _network(stem, (16, 32, 64), self.blocks, self._norm, problem.classes)
 
 
 class ResNet8(SmallResNet):
@@ -74,14 +83,29 @@ class ResNet110(SmallResNet):
     kind, blocks = "resnet110", 18
 
 
-class ResNet18(Architecture):
-    """The ImageNet ResNet of 18 layers, from random weights."""
+class ResNet18(ResNet):
+    """The ImageNet ResNet of 18 layers, from random or pretrained weights."""
 
     kind = "resnet18"
-    norm: Literal["batch", "group"] = Field(default="batch", description="BatchNorm, or GroupNorm with one group.")
+    norm: Literal["batch", "group"] = Field(default="batch", description=_NORMS)
+    weights: str | None = Field(
+        default=None,
+        min_length=1,
+        description="`imagenet` downloads `timm/resnet18.a1_in1k` once; or a safetensors file. Default: random.",
+    )
+    resize: int | None = Field(default=None, ge=1, le=4096, description="Scale images to this side first, such as 224.")
+
+    @model_validator(mode="after")
+    def _weights_fit(self) -> Self:
+        if self.weights and self.norm != "batch":
+            raise ValueError("pretrained weights belong to BatchNorm, so norm must be batch")
+        return self
 
     def _build(self, problem: Problem) -> nn.Module:
-        norm = nn.BatchNorm2d if self.norm == "batch" else _ONE_GROUP
         first = nn.Conv2d(self._image(problem)[0], 64, 7, 2, 3, bias=False)
-        stem = {"conv1": first, "bn1": norm(64), "relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}
-        return _network(stem, (64, 128, 256, 512), 2, norm, problem.classes)
+        stem = {"conv1": first, "bn1": self._norm(64), "relu": nn.ReLU(), "maxpool": nn.MaxPool2d(3, 2, 1)}
+        resize = {"resize": nn.Upsample((self.resize, self.resize), mode="bilinear")} if self.resize else {}
+        model = _network({**resize, **stem}, (64, 128, 256, 512), 2, self._norm, problem.classes)
+        if self.weights:
+            load_backbone(model, self.weights)
+        return model

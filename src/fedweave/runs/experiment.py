@@ -1,13 +1,15 @@
 """An experiment: everything that decides a run's result."""
 
-from typing import Any
+import math
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from fedweave.core.settings import Part
+from fedweave.core.settings import Part, Settings
+from fedweave.data.augment import Augment
 from fedweave.data.drift import Drift
 from fedweave.data.partitions import Dirichlet, Partition
-from fedweave.data.sources import DataSettings
+from fedweave.data.sources import DataSettings, Names
 from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.methods.sparsify import Sparsify
@@ -17,6 +19,8 @@ from fedweave.runs.tables import Table, differences, flattened, merged
 from fedweave.runtimes.settings import RunSettings
 
 _DEFAULT_MODEL = "mlp"
+_TUNABLE = ("method", "model", "augment")
+_MOST_CANDIDATES = 1000
 
 
 class PresetMethod(Method):
@@ -48,12 +52,45 @@ class PresetMethod(Method):
         return {"preset": self.preset} | super().table() | {"server": self.pipeline().server.table()}
 
 
+class LeaveOut(Settings):
+    """Each client is a domain. One at a time is held out, and is scored once on a model chosen without it."""
+
+    domains: Literal["each"] | Names = Field(default="each", description="The domains to hold out in turn, or `each`.")
+    validation_share: float = Field(
+        default=0.1, gt=0, lt=1, description="The share of each source domain on which rounds and settings are chosen."
+    )
+    grid: dict[str, list[Any]] = Field(
+        default_factory=dict, description="Values to try, by dotted key under `method`, `model` or `augment`."
+    )
+
+    @field_validator("domains", mode="before")
+    @classmethod
+    def _one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, int | str) and value != "each" else value
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _by_dotted_key(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        for key, values in (grid := flattened(value)).items():
+            if key.partition(".")[0] not in _TUNABLE:
+                raise ValueError(f"only settings under {', '.join(_TUNABLE)} can be chosen this way, not {key}")
+            if not (isinstance(values, list) and values):
+                raise ValueError(f"{key} needs a list of values to try, such as [0.01, 0.1], not {values!r}")
+        if (count := math.prod(map(len, grid.values()))) > _MOST_CANDIDATES:
+            raise ValueError(f"it has {count:,} combinations, and the most is {_MOST_CANDIDATES:,}")
+        return grid
+
+
 class Experiment(RunSettings):
     """The top level of an experiment file."""
 
     data: DataSettings = Field(default_factory=DataSettings)
     partition: Partition | None = None
     drift: Drift | None = None
+    augment: Augment | None = None
+    leave_out: LeaveOut | None = None
     model: Architecture = Field(default_factory=MODELS[_DEFAULT_MODEL])
     method: PresetMethod = Field(default_factory=lambda: PresetMethod(**_filled({})))
 
@@ -61,6 +98,14 @@ class Experiment(RunSettings):
     @classmethod
     def _from_preset(cls, value: Any) -> Any:
         return _filled(value) if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _domains_are_known(self) -> Self:
+        if self.leave_out and not (self.data.client or self.partition):
+            raise ValueError("leave_out needs domains: name their array with --client, or set partition = rotated")
+        if self.leave_out and self.data.test_clients:
+            raise ValueError("leave_out and data.test_clients both hold out clients; use one of the two")
+        return self
 
 
 def with_kinds(table: Table) -> Table:

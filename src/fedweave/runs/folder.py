@@ -11,6 +11,7 @@ from typing import Any
 import polars as pl
 import safetensors.torch
 import tomli_w
+import torch
 
 from fedweave.data.federation import Federation
 from fedweave.runs.experiment import Experiment
@@ -20,6 +21,7 @@ from fedweave.runtimes.simulator import Result
 FORMAT_VERSION = 1
 
 _DEFAULT_PARENT = Path("runs")
+_PERSONAL = "personal"
 _STARTS_A_FORMULA = r"^([=+\-@\t\r'])"
 
 
@@ -31,7 +33,7 @@ def require_unused(folder: Path) -> None:
 class RunFolder:
     """A folder that this run alone has claimed."""
 
-    def __init__(self, folder: Path | None, experiment: Experiment, data: Federation, name: str) -> None:
+    def __init__(self, folder: Path | None, experiment: Experiment, data: Federation | None, name: str) -> None:
         self._experiment = experiment
         try:
             self.path = folder or _new_folder(name)
@@ -41,18 +43,32 @@ class RunFolder:
                 tomli_w.dump(experiment.table(), file)
         except OSError as error:
             raise OSError(f"cannot make the run folder {folder or _DEFAULT_PARENT}: {error.strerror}") from error
-        preprocessing = data.preprocessing and asdict(data.preprocessing)
-        inputs = {"shape": data.shape, "classes": data.classes, "vocabulary": data.vocabulary}
-        self._write_json("data.json", inputs | {"preprocessing": preprocessing})
+        if data:
+            preprocessing = data.preprocessing and asdict(data.preprocessing)
+            inputs = {"shape": data.shape, "classes": data.classes, "vocabulary": data.vocabulary}
+            self._write_json("data.json", inputs | {"preprocessing": preprocessing})
 
     def save(self, result: Result, status: str) -> None:
         """The summary comes last, so the other files are whole if it is there."""
         self.write_csv("history.csv", result.history)  # before the model, in case the disk fills
-        self.write_csv("clients.csv", result.clients)
-        tensors = {name: tensor.contiguous().clone() for name, tensor in result.model.state_dict().items()}
-        self.write("model.safetensors", safetensors.torch.save(tensors))
+        files = {client: f"{_PERSONAL}/{at}.safetensors" for at, client in enumerate(result.personal)}
+        by_name = {str(client): file for client, file in files.items()}
+        listed = pl.Series(
+            "personal_model", [by_name.get(str(client)) for client in result.clients["client"]], pl.String
+        )
+        self.write_csv("clients.csv", result.clients.with_columns(listed) if files else result.clients)
+        self._write_tensors("model.safetensors", shared := result.model.state_dict())
+        for client, file in files.items():
+            own = result.personal[client].state_dict().items()
+            self._write_tensors(file, {name: values for name, values in own if not torch.equal(values, shared[name])})
+        self.write_summary(status, _figures(result))
+
+    def write_summary(self, status: str, figures: dict[str, Any]) -> None:
         summary = {"format_version": FORMAT_VERSION, "fedweave": version("fedweave"), "status": status}
-        self._write_json("summary.json", summary | {"method": self._experiment.method.preset} | _figures(result))
+        self._write_json("summary.json", summary | {"method": self._experiment.method.preset} | figures)
+
+    def _write_tensors(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
+        self.write(name, safetensors.torch.save({key: each.contiguous().clone() for key, each in tensors.items()}))
 
     def _write_json(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode())
@@ -65,6 +81,7 @@ class RunFolder:
         """A private file is never readable by anyone but its owner."""
         draft = self.path / f"{name}.part"
         try:
+            draft.parent.mkdir(exist_ok=True)
             draft.touch(0o600 if private else 0o666, exist_ok=False)
             draft.write_bytes(content)
             draft.replace(self.path / name)
@@ -75,9 +92,10 @@ class RunFolder:
 
 def _figures(result: Result) -> dict[str, Any]:
     last = result.history.row(-1, named=True) if len(result.history) else {}
+    kept = result.history.row(result.round - 1, named=True) if result.round else {}
     return {
-        "round": last.get("round", 0),
-        **{name: last.get(name) for name in METRICS},
+        "round": result.round,
+        **{name: kept.get(name) for name in METRICS},
         "seconds": result.history["seconds"].sum() if last else 0.0,
         **{name: last.get(name, 0) for name in ("virtual_time", "trips", "bytes_sent")},
         "unfinished_trips": result.unfinished,

@@ -9,11 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedweave.data.sources import absolute
+from fedweave.methods.local.sgd import LocalSgd
+from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.methods.schedules.sync import Sync
 from fedweave.runs.experiment import Experiment, with_kinds
 from fedweave.runs.explaining import explain
+from fedweave.runs.paths import anchored
 from fedweave.runs.tables import FAMILIES, Table, differences, merged
 
 _LARGEST_FILE = 1 << 20
@@ -26,33 +28,43 @@ _SHORTHANDS = {
         "model": "kind",
         "method": "preset",
         "clock": "durations",
+        "leave_out": "domains",
     },
     1: dict.fromkeys(FAMILIES, "kind"),
 }
 """By depth, the tables that a bare word can stand for, and the key that it sets."""
+_SWITCHES = ("augment", "leave_out")
+"""Tables for which `true` means their defaults."""
 
 
 def read_experiment(
     file: Path | None = None, options: Mapping[str, Any] | None = None, assignments: Iterable[str] = ()
 ) -> Experiment:
     """The file's settings, changed by `options` (values by dotted key) and then by `KEY=VALUE` texts."""
-    changes = [*(options or {}).items(), *map(_assignment, assignments)]
+    return _changed(_read_file(file) if file else {}, [*(options or {}).items(), *map(_assignment, assignments)])
+
+
+def with_settings(experiment: Experiment, settings: Mapping[str, Any]) -> Experiment:
+    """As if these values, by dotted key, were given as options over its file."""
+    table = experiment.table()
+    if experiment.method.server is None:  # the default follows the rule, which may change
+        del table["method"]["server"]
+    return _changed(table, list(settings.items()))
+
+
+def _changed(table: Table, changes: list[tuple[str, Any]]) -> Experiment:
     given: Table = reduce(merged, (_tidied(_nested(key, value)) for key, value in changes), {})
     try:
-        return Experiment.model_validate(with_kinds(_over_file(_read_file(file) if file else {}, given)))
+        return Experiment.model_validate(with_kinds(_over_file(table, given)))
     except ValidationError as error:
         raise ValueError(explain(error)) from None
 
 
 def _read_file(file: Path) -> Table:
     try:
-        table = with_kinds(_tidied(_parse(file)))
+        return with_kinds(anchored(_tidied(_parse(file)), file.parent))
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
-    for source in (table.get("data"), table.get("drift")):
-        if isinstance(source, dict) and isinstance(path := source.get("path"), str) and path:
-            source["path"] = absolute(path, file.parent)
-    return table
 
 
 def _parse(file: Path) -> Table:
@@ -112,6 +124,10 @@ def _tidied(value: Any, depth: int = 0) -> Any:
         inner_key = _SHORTHANDS.get(depth, {}).get(key)
         if (depth, key) == (1, "stages") and (isinstance(item, str) or (isinstance(item, dict) and "kind" in item)):
             item = [item]
+        if not depth and key in _SWITCHES and isinstance(item, bool):
+            item = {} if item else None
+        elif (depth, key) == (0, "leave_out") and isinstance(item, int | list):
+            item = {inner_key: item}
         table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)
     return table
 
@@ -127,18 +143,23 @@ def _over_file(table: Table, given: Table) -> Table:
     if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
         before = str(old.get("preset", DEFAULT_PRESET)).lower()
         changed = differences(old, preset(before).table())
-        other_rule = isinstance(rule := changed.get("rule"), dict) and "kind" in rule
-        if other_rule or before != str(new["preset"]).lower():  # only its changes to the clients' side carry over
+        method = preset(str(new["preset"]))
+        is_plain = type(method.local) is LocalSgd
+        defining = ("rule",) if is_plain else ("rule", "local")
+        other_part = any(isinstance(part := changed.get(key), dict) and "kind" in part for key in defining)
+        if other_part or before != str(new["preset"]).lower():  # only its changes to the clients' side carry over
             table["method"] = {key: value for key, value in changed.items() if key not in ("stages", "rule", "server")}
             if isinstance(changed.get("schedule"), dict):
-                table["method"]["schedule"] = _schedule_for(str(new["preset"]), old["schedule"], changed["schedule"])
+                stays = bool(method.stages) or isinstance(method.schedule, Sync)
+                table["method"]["schedule"] = _part_for(method, "schedule", old, changed, stays)
+            if isinstance(changed.get("local"), dict):
+                table["method"]["local"] = _part_for(method, "local", old, changed, is_plain)
     return merged(table, given)
 
 
-def _schedule_for(name: str, written: Table, changed: Table) -> Table:
-    """The file's own choice of schedule stays, unless a schedule is all that the new preset stands for."""
-    method = preset(name)
-    if "kind" in changed and (method.stages or isinstance(method.schedule, Sync)):
-        return written
-    own = {"schedule": changed | {"kind": written["kind"]}}
-    return merged(own, {"schedule": {"kind": method.schedule.kind}})["schedule"]
+def _part_for(method: Method, key: str, written: Table, changed: Table, stays: bool) -> Table:
+    """A kind of part that the file chose `stays`, unless such a part is what the new preset stands for."""
+    if "kind" in changed[key] and stays:
+        return written[key] if key == "schedule" else changed[key]
+    own = {key: changed[key] | {"kind": written[key]["kind"]}}
+    return merged(own, {key: {"kind": getattr(method, key).kind}})[key]

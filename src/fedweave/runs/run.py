@@ -5,36 +5,48 @@ from pathlib import Path
 
 from torch import nn
 
-from fedweave.data.federation import Federation, federate
-from fedweave.data.sources import absolute
+from fedweave.data.federation import Federation, Owned, deal, federate
 from fedweave.models.architecture import Problem
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
+from fedweave.runs.paths import FILES, absolute
 from fedweave.runs.stopping import Stopping
+from fedweave.runtimes.leave_out import domains_to_leave_out
 from fedweave.runtimes.simulator import Result, Round, Simulation
 
 
-def materials(experiment: Experiment) -> tuple[Federation, nn.Module]:
-    """The clients' data and the untrained model."""
-    source, seed, model = experiment.data, experiment.seed, experiment.model
-    data = federate(source.read(), source, experiment.partition, seed, model.reads_sequences, experiment.drift)
+def owned_rows(experiment: Experiment) -> Owned:
+    return deal(experiment.data.read(), experiment.data, experiment.partition, experiment.seed)
+
+
+def materials(experiment: Experiment, rows: Owned | None = None) -> tuple[Federation, nn.Module]:
+    """The clients' data and the untrained model. An experiment that leaves domains out must name just one."""
+    source, seed, model, rows = experiment.data, experiment.seed, experiment.model, rows or owned_rows(experiment)
+    left_out = None
+    if leave_out := experiment.leave_out:
+        [left_out] = domains_to_leave_out(rows.owners.names, leave_out.domains)
+        source = source.model_copy(update={"test_share": leave_out.validation_share})
+    data = federate(rows, source, seed, model.reads_sequences, experiment.drift, left_out)
     return data, model.build(Problem(data.shape, len(data.classes), data.vocabulary), seed)
 
 
 def simulation_of(experiment: Experiment, data: Federation, model: nn.Module) -> Simulation:
-    return Simulation(model, data.train, data.test, experiment.method, experiment, classes=data.classes)
+    options = data.classes, experiment.augment, data.unseen is not None
+    return Simulation(model, data.train, data.test, experiment.method, experiment, None, *options)
+
+
+def with_absolute_paths(experiment: Experiment) -> Experiment:
+    changes = {}
+    for name, (key, word) in FILES.items():
+        if path := getattr(settings := getattr(experiment, name), key, None):
+            changes[name] = settings.model_copy(update={key: absolute(path, word, Path())})
+    return experiment.model_copy(update=changes)
 
 
 def resolved(experiment: Experiment, data: Federation, simulation: Simulation) -> Experiment:
     """With absolute paths, and with the defaults that depend on the data worked out."""
-    sources = {"data": experiment.data, "drift": experiment.drift}
-    changes: dict[str, object] = {
-        key: source.model_copy(update={"path": absolute(source.path, Path())})
-        for key, source in sources.items()
-        if source
-    }
     method = experiment.method.model_copy(update={"schedule": simulation.schedule})
-    return experiment.model_copy(update=changes | {"partition": data.partition, "method": method})
+    return with_absolute_paths(experiment).model_copy(update={"partition": data.partition, "method": method})
 
 
 class Run:
@@ -42,11 +54,11 @@ class Run:
 
     result: Result
 
-    def __init__(self, experiment: Experiment, folder: Path | None = None) -> None:
+    def __init__(self, experiment: Experiment, folder: Path | None = None, rows: Owned | None = None) -> None:
         if folder:
             require_unused(folder)
-        self.data, self.model = materials(experiment)
-        self.simulation = simulation_of(experiment, self.data, self.model)
+        self.data, model = materials(experiment, rows)
+        self.simulation = simulation_of(experiment, self.data, model)
         self.experiment = resolved(experiment, self.data, self.simulation)
         self.folder = RunFolder(folder, self.experiment, self.data, experiment.method.preset)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Stage, Upload
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
@@ -34,7 +36,7 @@ def merged(base: Table, changes: Table) -> Table:
 
 
 def _changed_by_kind(stages: list[Any], changes: Table) -> list[Any]:
-    """`{"inversion": {"rows": 4}}` changes that stage, or adds it at the end."""
+    """`{"inversion": {"rows": 4}}` changes that stage, or adds it at the end. A user's goes by its class."""
     tables = [{"kind": stage} if isinstance(stage, str) else stage for stage in stages]
     for name, settings in changes.items():
         if name.isdigit() or not isinstance(settings, dict):
@@ -42,9 +44,9 @@ def _changed_by_kind(stages: list[Any], changes: Table) -> list[Any]:
                 f"method.stages.{name}: list the stages, as in method.stages=[clip], or name a setting by its stage's "
                 "kind, as in method.stages.clip.norm=2"
             )
-        kind = Stage.of_kind(name)
-        own = (at for at, table in enumerate(tables) if isinstance(table, dict) and "kind" in table)
-        at = next((at for at in own if Stage.of_kind(tables[at]["kind"]) is kind), len(tables))
+        kinds = [Stage.of_kind(each["kind"]) if isinstance(each, dict) and "kind" in each else Stage for each in tables]
+        kind = next((each for each in kinds if each.__name__.lower() == name), None) or Stage.of_kind(name)
+        at = kinds.index(kind) if kind in kinds else len(tables)
         tables[at : at + 1] = [merged(tables[at] if at < len(tables) else {"kind": kind.kind}, settings)]
     return tables
 
@@ -71,12 +73,17 @@ def flattened(table: Table, prefix: str = "") -> Table:
 
 
 def _carried(key: str, old: Table, new: Table) -> Table:
-    """Another kind of part keeps the settings that both have, except the rate: one that suits SGD ruins Adam."""
+    """Another kind of part keeps the settings that both have, and that mean the same in both."""
     if not (key in FAMILIES and "kind" in old and "kind" in new):
         return old
     before, after = (FAMILIES[key].of_kind(table["kind"]) for table in (old, new))
     if before is after:
         return old
-    shared = [(name, field.annotation) for name, field in after.model_fields.items() if name != "lr"]
-    lost = {name for name, field in before.model_fields.items() if (name, field.annotation) not in shared}
+    shared = [_meaning(*item) for item in after.model_fields.items()]
+    lost = {name for name, field in before.model_fields.items() if _meaning(name, field) not in shared}
     return {name: value for name, value in old.items() if name not in lost}
+
+
+def _meaning(name: str, field: FieldInfo) -> tuple[object, ...]:
+    """A rate that suits SGD ruins Adam, and their defaults tell them apart."""
+    return name, field.annotation, field.default if name in ("lr", "norm") else None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, model_validator
 
+from fedweave.core.errors import position
 from fedweave.core.randomness import borrowed_globals, generator
 from fedweave.core.settings import Settings, by_client
 from fedweave.engine.clients import Clients
@@ -38,20 +39,12 @@ class Late(Settings):
             raise ValueError("finding a class's holders would build every client; name them in the clock's slowness")
         if not classes:
             raise ValueError("late clients are chosen by class, which needs one class label per row")
-        held = _rows_of_class(train, self._position(list(map(str, classes))))
+        held = _rows_of_class(train, position("late class", self.label, classes, "classes"))
         if not held.any():
             raise ValueError(f"no client has training rows of the late class {self.label}")
         largest = np.argsort(-held, kind="stable")[: np.count_nonzero(held)]
         needed = round((self.share or 0.9) * held.sum(), 6)
         return largest[: self.clients or 1 + np.searchsorted(held[largest].cumsum(), needed)].tolist()
-
-    def _position(self, names: list[str]) -> int:
-        label = str(self.label)
-        alike = [at for at, name in enumerate(names) if name.lower() == label.lower()]
-        if label not in names and len(alike) != 1:
-            shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-            raise ValueError(f"unknown late class {label!r}; the classes are {shown}")
-        return names.index(label) if label in names else alike[0]
 
 
 class Clock(Settings):

@@ -1,6 +1,7 @@
-"""Testing the global model during a run."""
+"""Testing the model during a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,16 @@ _LAZY_SAMPLE = 1000
 
 
 class Evaluation:
-    def __init__(self, engine: Engine, test: Clients, classes: Sequence[object], settings: RunSettings) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        test: Clients,
+        classes: Sequence[object],
+        settings: RunSettings,
+        states: Callable[[], Mapping[int, Any]] = dict,
+    ) -> None:
+        """`states` gives, by test client, the states of those that are scored on a personal model."""
+        self._states = states
         self.latest: Scored | None = None
         self._engine, self._test, self._settings = engine, test, settings
         self._columns = [f"{CLASS_COLUMN}{name}" for name in classes] if len(classes) <= _MOST_CLASS_COLUMNS else []
@@ -43,7 +53,8 @@ class Evaluation:
 
     def _score(self, model: Snapshot, round_: int, clients: np.ndarray) -> dict[str, float | None]:
         test = self._test
-        scores, tally = self._engine.evaluate(model, clients, derive(self._settings.seed, "test", round_))
+        seed = derive(self._settings.seed, "test", round_)
+        scores, tally = self._engine.evaluate(model, clients, seed, self._states())
         has_rows = test.sizes[clients] > 0
         clients = clients[has_rows]
         losses, accuracies = per_client(scores[has_rows], test.sizes[clients])
@@ -52,4 +63,5 @@ class Evaluation:
             self._unscorable.update(new)
         self.latest = Scored(clients, losses, accuracies)
         by_class = (right / rows if rows else None for right, rows in tally[: len(self._columns)].tolist())
-        return summarise(losses, accuracies) | dict(zip(self._columns, by_class, strict=True))
+        figures = summarise(losses, accuracies, test.sizes[clients], self._settings.tail)
+        return figures | dict(zip(self._columns, by_class, strict=True))

@@ -12,8 +12,19 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.parts import Upload
 from fedweave.core.server import Failure
 from fedweave.engine.clients import Clients
+from fedweave.methods.stages.superquantile import superquantile
 
-METRICS = ("accuracy", "accuracy_std", "accuracy_worst10", "test_loss")
+_PERCENTILES = {"error_p50": 50, "error_p90": 90}
+
+METRICS = (
+    "accuracy",
+    "accuracy_std",
+    "accuracy_worst10",
+    "accuracy_pooled",
+    *_PERCENTILES,
+    "test_loss",
+    "test_loss_superquantile",
+)
 
 _INDEX_BYTES = 4
 _CLIENT_COLUMNS = {
@@ -42,17 +53,27 @@ def per_client(scores: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.nd
     return loss / sizes, np.divide(right, asked, out=np.full(len(asked), np.nan), where=asked > 0)
 
 
-def summarise(losses: np.ndarray, accuracies: np.ndarray) -> dict[str, float | None]:
-    """Every client counts the same, whatever its size."""
-    losses, accuracies = losses[np.isfinite(losses)], np.sort(accuracies[~np.isnan(accuracies)])
+def summarise(losses: np.ndarray, accuracies: np.ndarray, sizes: np.ndarray, tail: float) -> dict[str, float | None]:
+    """Except in `accuracy_pooled`, every client counts the same, whatever its size."""
+    sizes = sizes[~np.isnan(accuracies)]
+    losses, accuracies = losses[np.isfinite(losses)], accuracies[~np.isnan(accuracies)]
     figures: dict[str, float | None] = dict.fromkeys(METRICS)
     if len(losses):
         figures["test_loss"] = float(losses.mean())
+        figures["test_loss_superquantile"] = superquantile(losses, tail)
     if len(accuracies):
         figures["accuracy"] = float(accuracies.mean())
         figures["accuracy_std"] = float(accuracies.std())
-        figures["accuracy_worst10"] = float(accuracies[: math.ceil(len(accuracies) / 10)].mean())
+        figures["accuracy_worst10"] = float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
+        figures["accuracy_pooled"] = float(accuracies @ sizes / sizes.sum())
+        figures |= zip(_PERCENTILES, np.percentile(1 - accuracies, list(_PERCENTILES.values())).tolist(), strict=True)
     return figures
+
+
+def merit(figures: Mapping[str, Any]) -> tuple[float, float]:
+    """Orders evaluations: by accuracy over all rows, then by loss. A round with no evaluation comes last."""
+    accuracy, loss = figures.get("accuracy_pooled"), figures.get("test_loss")
+    return -math.inf if accuracy is None else accuracy, -math.inf if loss is None else -loss
 
 
 def trip_bytes(model: Snapshot, upload: Upload | None) -> tuple[int, int]:

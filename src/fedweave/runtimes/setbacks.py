@@ -45,7 +45,17 @@ class Setbacks:
         """Note the failures among `count` trained clients."""
         if len(failures) < count:
             self._failing, self._refills = {}, 0
-            return
+        else:
+            self._all_failed(failures)
+
+    def asked(self, count: int, failures: list[Failure]) -> None:
+        """An answer does not yet prove that a client can train."""
+        if len(failures) < count:
+            self._failing |= {failure.client: failure for failure in failures}
+        else:
+            self._all_failed(failures)
+
+    def _all_failed(self, failures: list[Failure]) -> None:
         self._failing |= {failure.client: failure for failure in failures}
         self._refills += 1
         failing, round_ = self._failing.values(), failures[0].round

@@ -27,6 +27,12 @@ class RunSettings(Settings):
         le=1,
         description="Stop at the first evaluation whose `accuracy`, over all clients, reaches this.",
     )
+    tail: float = Field(
+        default=0.1, gt=0, le=1, description="The share of test clients, by highest loss, in `test_loss_superquantile`."
+    )
+    measure_conflict: bool = Field(
+        default=False, description="Record the share of clients that each step moves against, in all and by layer."
+    )
     workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
     engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
     clock: Clock = Field(default_factory=Clock, description="How long clients take; see `[clock]`.")

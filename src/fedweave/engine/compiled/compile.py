@@ -32,13 +32,17 @@ def compile_job(job: Job) -> Plans:
     require(in_memory, "the data is a Dataset that computes its rows")
     _, x, _ = job.train.two_rows()
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
-    require(not job.loss_is_random, "the loss draws random numbers")
+    require(not job.draws_from_globals, "the loss or the augmentation draws from a global random generator")
+    local = job.pipeline.local
+    require(
+        not any(map(local.defines, ("objective", "answer"))), f"the local program {local.title} runs the model itself"
+    )
     require(not any(job.gradient_hooks), "its parameters have hooks")
     scripted = (isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in job.model.modules())
     require(not any(scripted), "it is TorchScript, or has been through torch.compile")
     model, shape = copy_model(job.model, share_frozen=True), tuple(x.shape[1:])
     train = compile_model(model, job.view, shape, training=True)
-    return Plans(train, compile_model(model, job.view, shape, training=False) if job.test else None)
+    return Plans(train, compile_model(model, job.view, shape, training=False) if job.scores else None)
 
 
 def compile_model(model: nn.Module, view: FlatView, shape: tuple[int, ...], training: bool) -> Plan:

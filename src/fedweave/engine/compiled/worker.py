@@ -18,7 +18,7 @@ from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
 from fedweave.engine.rows import Rows, TensorRows
-from fedweave.engine.scoring import Scores, score_clients
+from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
 from fedweave.engine.worker import LENGTH, TURN_COLUMNS, Worker
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
@@ -65,6 +65,7 @@ class CompiledWorker(Worker):
         self._queued_orders: list[np.ndarray] = []
         self._seed = self._x = self._y = self._measures_at = 0
         self._spans = self.reached_spans()
+        self._uncounted = np.zeros(TURN_COLUMNS)
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
         try:
@@ -94,32 +95,40 @@ class CompiledWorker(Worker):
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         plan, add, arena = self._plan, self._tape.add, self._arena.address
         source, target = self._addresses[weights], self._addresses[into]
-        while len(self._order_addresses) < len(self.orders):
-            self._queued_orders.append(self.orders[len(self._order_addresses)])
-            self._order_addresses.append(self._queued_orders[-1].ctypes.data)
-        order = self._order_addresses[batch.epoch] + 8 * batch.first
+        x, y, order = self._addresses_of(batch)
         if source == target and (batch.size > plan.capacity or plan.reuses_weights):
             # An early update would change weights that the rest of the batch has yet to read.
             source = self._steady.data_ptr()
             add(_vector_program(vectors.scale), weights=target, into=source, rows=self.job.view.size, scale=1.0)
         add(plan.prepare, arena, source)
         if self.job.classifies:
+            result = self._measures_at if self.counts else self._uncounted.ctypes.data
             for first, rows in _passes(batch.size, plan.capacity):
                 at, seed, scale = order + 8 * first, self._next_seed(), -lr / batch.size
-                add(plan.classify, arena, source, target, self._x, self._y, at, rows, seed, self._measures_at, scale)
+                add(plan.classify, arena, source, target, x, y, at, rows, seed, result, scale)
         else:
-            self._step_with_autograd(source, target, batch, order, lr)
+            self._step_with_autograd(source, target, batch, x, order, lr)
         add(plan.finish, arena, source, target)
 
-    def _step_with_autograd(self, source: int, target: int, batch: Batch, order: int, lr: float) -> None:
+    def _addresses_of(self, batch: Batch) -> tuple[int, int, int]:
+        """Of the inputs, the labels, and the batch's places in them."""
+        if self.augmenter:
+            rows, places = self.locate(batch)
+            return *_addresses(rows), places.ctypes.data
+        while len(self._order_addresses) < len(self.orders):
+            self._queued_orders.append(self.orders[len(self._order_addresses)])
+            self._order_addresses.append(self._queued_orders[-1].ctypes.data)
+        return self._x, self._y, self._order_addresses[batch.epoch] + 8 * batch.first
+
+    def _step_with_autograd(self, source: int, target: int, batch: Batch, x: int, order: int, lr: float) -> None:
         plan, tape, arena = self._plan, self._tape, self._arena
         passes = [(first, rows, self._next_seed()) for first, rows in _passes(batch.size, plan.capacity)]
 
         def forward(first: int, rows: int, seed: int) -> np.ndarray:
-            return self._forward(plan, arena, source, self._x, order + 8 * first, rows, seed)
+            return self._forward(plan, arena, source, x, order + 8 * first, rows, seed)
 
         output = torch.from_numpy(np.concatenate([forward(*each) for each in passes])).requires_grad_()
-        labels = _targets(self.rows, self.orders[batch.epoch][batch.first : batch.first + batch.size])
+        labels = _targets(*self.locate(batch))
         with torch.enable_grad():
             loss = self.job.loss(output.clone(), labels)  # a copy, which the loss may change in place
         gradient = torch.autograd.grad(loss, output)[0].numpy()
@@ -188,7 +197,7 @@ class CompiledWorker(Worker):
         assert self._test_plan
         return Arena(self._test_plan)
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
+    def score(self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int) -> Scores:
         assert self._test_plan
         weights, tape = self._address(model.weights), self._tape
         tape.eager, self._seed = False, seed
@@ -196,19 +205,18 @@ class CompiledWorker(Worker):
             tape.add(self._test_plan.prepare, self._test_arena.address, weights)
             if self.job.classifies:
                 return self._classify(weights, clients)
-            return score_clients(self.job, clients, partial(self._predict, weights))
+            return score_clients(self.job, clients, describe, partial(self._predict, weights))
         finally:
             tape.discard()
 
-    def _classify(self, weights: int, clients: Sequence[int]) -> Scores:
-        plan, test, arena = self._test_plan, self.job.test, self._test_arena.address
-        assert plan and test
-        sizes = test.sizes[clients]
-        scores, in_order = Scores.zeros(len(clients), self.job), np.arange(sizes.max(), dtype=np.int64)
+    def _classify(self, weights: int, clients: Sequence[Rows]) -> Scores:
+        plan, arena, sizes = self._test_plan, self._test_arena.address, [len(rows) for rows in clients]
+        assert plan
+        scores, in_order = Scores.zeros(len(clients), self.job), np.arange(max(sizes), dtype=np.int64)
         order, results, tally = in_order.ctypes.data, scores.clients.ctypes.data, scores.classes.ctypes.data
-        for at, (client, size) in enumerate(zip(clients, sizes.tolist(), strict=True)):
-            (x, y), result = _addresses(test.rows[client]), results + at * scores.clients.strides[0]
-            for first, rows in _passes(size, plan.capacity):
+        for at, (data, size) in enumerate(zip(clients, sizes, strict=True)):
+            (x, y), result = _addresses(data), results + at * scores.clients.strides[0]
+            for first, rows in _passes(size, plan.capacity) if size else ():
                 self._tape.add(
                     plan.classify, arena, weights, tally, x, y, order + 8 * first, rows, self._next_seed(), result
                 )
@@ -216,16 +224,17 @@ class CompiledWorker(Worker):
         scores.clients[:, 2] = sizes
         return scores
 
-    def _predict(self, weights: int, client: int, chosen: np.ndarray) -> tuple[Tensor, Tensor]:
-        plan, test, arena = self._test_plan, self.job.test, self._test_arena
-        assert plan and test
-        data, order = test.rows[client], chosen.ctypes.data
-        x, _ = _addresses(data)
-        outputs = [
-            self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed())
-            for first, rows in _passes(len(chosen), plan.capacity)
-        ]
-        return torch.from_numpy(np.concatenate(outputs)), _targets(data, chosen)
+    def _predict(self, weights: int, pieces: list[Piece]) -> list[tuple[Tensor, Tensor]]:
+        plan, arena, predictions = self._test_plan, self._test_arena, []
+        assert plan
+        for _, data, chosen in pieces:
+            (x, _), order = _addresses(data), chosen.ctypes.data
+            outputs = [
+                self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed())
+                for first, rows in _passes(len(chosen), plan.capacity)
+            ]
+            predictions.append((torch.from_numpy(np.concatenate(outputs)), _targets(data, chosen)))
+        return predictions
 
 
 def _addresses(rows: Rows) -> tuple[int, int]:

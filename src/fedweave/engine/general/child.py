@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedweave.core.cores import use_cores
 from fedweave.core.flat import Snapshot
-from fedweave.core.messages import Report, Task
+from fedweave.core.messages import Answer, Report, Task
 from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
 from fedweave.engine.scoring import Scores
@@ -47,15 +47,21 @@ class Child:
         return self.started
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
-        keyed = [replace(task, start=id(task.start)) for task in tasks]  # type: ignore[arg-type]
-        return self._exchange((self._new([task.start for task in tasks]), "train", keyed, out.shape), out)
+        return self._exchange((*self._keyed("train", tasks), out.shape), out)
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
-        return self._exchange((self._new([model]), "evaluate", id(model), clients, seed))
+    def ask(self, tasks: Sequence[Task]) -> list[Answer]:
+        return self._exchange((*self._keyed("ask", tasks), None))
+
+    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], seed: int) -> Scores:
+        return self._exchange((self._new([model]), "evaluate", id(model), clients, states, seed))
 
     def close(self) -> None:
         self._process.terminate()
         self._process.join()
+
+    def _keyed(self, action: str, tasks: Sequence[Task]) -> tuple[Any, ...]:
+        keyed = [replace(task, start=id(task.start)) for task in tasks]  # type: ignore[arg-type]
+        return self._new([task.start for task in tasks]), action, keyed
 
     def _new(self, models: Sequence[Snapshot]) -> dict[int, Snapshot | None]:
         """The models by key, with `None` for those that the child still has from the last request."""
@@ -99,15 +105,17 @@ def _answer(pipe: Connection, worker: GeneralWorker) -> None:
         if loss:
             worker.job = replace(worker.job, loss=pickle.loads(loss))
         models = {key: model or models[key] for key, model in sent.items()}
-        if action == "train":
-            tasks, shape = arguments
-            worker.job.train.load([task.client for task in tasks])
-            out = torch.empty(shape, dtype=worker.job.view.dtype)
-            reports = worker.train([replace(task, start=models[task.start]) for task in tasks], out)
-            pipe.send_bytes(dumps((None, reports)))
-            pipe.send_bytes(out.view(-1).numpy().data)
-        else:
-            key, clients, seed = arguments
+        if action == "evaluate":
+            key, clients, states, seed = arguments
             assert worker.job.test
             worker.job.test.load(clients)
-            pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, seed))))
+            pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, states, seed))))
+            continue
+        tasks, shape = [replace(task, start=models[task.start]) for task in arguments[0]], arguments[1]
+        worker.job.train.load([task.client for task in tasks])
+        if action == "ask":
+            pipe.send_bytes(dumps((None, worker.ask(tasks))))
+        else:
+            out = torch.empty(shape, dtype=worker.job.view.dtype)
+            pipe.send_bytes(dumps((None, worker.train(tasks, out))))
+            pipe.send_bytes(out.view(-1).numpy().data)

@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedweave.core.flat import Snapshot, copy_model
-from fedweave.core.messages import Report, Task
+from fedweave.core.messages import Answer, Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.job import Job
-from fedweave.engine.scoring import Scores, score_clients
+from fedweave.engine.rows import Rows
+from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
 from fedweave.engine.worker import LENGTH, Worker
 
 
@@ -34,14 +34,30 @@ class GeneralWorker(Worker):
         self._loaded: list[Tensor] = []
         self._reached = [True] * len(self._parameters)
         self._channels_last = _takes_channels_last(job)
+        self._training: bool | None = None
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
-        self._model.train()
         with borrowed_globals():
             return super().train(tasks, out)
 
+    def ask(self, tasks: Sequence[Task]) -> list[Answer]:
+        with borrowed_globals():
+            return super().ask(tasks)
+
+    def answer(self) -> Tensor | None:
+        self._load(self.weights)
+        with torch.enable_grad(), _SingleValueNorm():
+            content = self.job.pipeline.local.answer(self, self._model)
+        self._reclaim(self.weights)
+        return None if content is None else content.detach()
+
+    def _set_mode(self, training: bool) -> None:
+        if self._training != training:
+            self._training = self._model.train(training).training
+
     def begin(self, task: Task) -> None:
         super().begin(task)
+        self._set_mode(True)
         self.job.view.write_buffers(task.start, self._model)
         seed_globals(task.seed)
 
@@ -66,19 +82,17 @@ class GeneralWorker(Worker):
             if parameter.data_ptr() != view.data_ptr() and parameter.dtype == view.dtype:
                 parameter.data = view if vector == self.start else view.copy_(parameter.data)
 
-    def changed_buffers(self) -> dict[str, Tensor]:
-        floats = ((name, new) for name, new in self.job.view.buffers(self._model).items() if new.is_floating_point())
-        return {name: new.clone() for name, new in floats if not torch.equal(new, self.task.start.buffers[name])}
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: buffer for name, buffer in self.view.buffers(self._model).items() if buffer.is_floating_point()}
 
-    def _output(self, x: Tensor) -> Any:
-        with _SingleValueNorm() if len(x) == 1 else nullcontext():
-            return self._model(x.to(memory_format=torch.channels_last) if self._channels_last else x)
+    def _laid_out(self, x: Tensor) -> Tensor:
+        return x.to(memory_format=torch.channels_last) if self._channels_last else x
 
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
-        x, y = self.rows.take(self.orders[batch.epoch][batch.first : batch.first + batch.size])
+        x, y = self.take(batch)
         self._load(weights)
-        with torch.enable_grad():
-            loss = self.job.loss(self._output(x), y)
+        with torch.enable_grad(), _SingleValueNorm() if len(x) == 1 else nullcontext():
+            loss = self.job.pipeline.local.objective(self, self._model, self._laid_out(x), y)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         self._reclaim(weights)
         self._reached = [gradient is not None for gradient in gradients]
@@ -103,6 +117,7 @@ class GeneralWorker(Worker):
             self.tensors[into][span].add_(self.tensors[x][span], alpha=a)
 
     def clear(self, vector: Vector) -> None:
+        self.check_writable(vector)
         self.tensors[vector].zero_()
 
     def deliver(self, out: Tensor, factor: float, fresh: bool, limit: float) -> None:
@@ -120,22 +135,23 @@ class GeneralWorker(Worker):
     def tensor(self, vector: Vector) -> Tensor:
         return self.tensors[vector].detach()
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], seed: int) -> Scores:
-        test = self.job.test
-        assert test
-
-        def predict(client: int, rows: np.ndarray) -> tuple[Any, Tensor]:
-            x, y = test.rows[client].take(rows)
-            return self._output(x), y
-
-        self._model.eval()
+    def score(self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int) -> Scores:
+        self._set_mode(False)
         self.hold(model)
         self._load(self.weights)
         self.job.view.write_buffers(model, self._model)
         with borrowed_globals(derive(seed, "test")):
-            scores = score_clients(self.job, clients, predict)
+            scores = score_clients(self.job, clients, describe, self._predict)
         self._reclaim(self.weights)
         return scores
+
+    def _predict(self, pieces: list[Piece]) -> list[tuple[Any, Tensor]]:
+        inputs, targets = zip(*(piece.rows.take(piece.chosen) for piece in pieces), strict=True)
+        x = torch.cat(inputs) if len(inputs) > 1 else inputs[0]
+        with _SingleValueNorm() if len(x) == 1 else nullcontext():
+            output = self._model(self._laid_out(x))
+        outputs = output.split([len(target) for target in targets]) if len(inputs) > 1 else [output]
+        return list(zip(outputs, targets, strict=True))
 
 
 def _takes_channels_last(job: Job) -> bool:

@@ -56,6 +56,9 @@ class _Symbolic(Workspace):
         self.vectors.append(np.zeros(1 + self._gradients))
         return Vector(len(self.vectors) - 1)
 
+    def clear(self, vector: Vector) -> None:
+        self.blend(vector, 0.0, vector)
+
     def descend(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         self.calls_made += 1
         if self._gradients:
@@ -78,4 +81,5 @@ class _Symbolic(Workspace):
             "use LocalSgd, which has momentum, weight decay and a proximal term"
         )
 
-    reached = total_loss = tensor = parameters = _refuse  # type: ignore[assignment]
+    reached = total_loss = tensor = parameters = length = load = save = _refuse  # type: ignore[assignment]
+    buffers = aside = take = loss = _refuse  # type: ignore[assignment]

@@ -13,20 +13,21 @@ class LocalEpochs(LocalProgram):
     """Shuffled passes over the client's rows."""
 
     lr: float = Field(default=0.05, gt=0, description="The local learning rate.")
-    lr_decay: float = Field(default=1.0, gt=0, le=1, description="Multiplies the rate after every round.")
+    lr_decay: float = Field(default=1.0, gt=0, le=1, description="Multiplies the rate every `lr_decay_every` rounds.")
+    lr_decay_every: int = Field(default=1, ge=1, description="Rounds between two decays of the rate.")
     batch_size: PositiveInt | Literal["full"] = Field(default=20, description='Rows per step, or `"full"` for all.')
     epochs: int = Field(default=1, ge=1, description="Passes over the client's rows per turn.")
     proximal: float = Field(default=0.0, ge=0, description="FedProx's μ: adds `μ/2 ‖w - w_global‖²` to the loss.")
 
-    def rate(self, work: Workspace) -> float:
-        return self.lr * self.lr_decay**work.version
+    def rate(self, version: int) -> float:
+        return self.lr * self.lr_decay ** (version // self.lr_decay_every)
 
     def batches(self, work: Workspace) -> Iterator[Batch]:
         return work.batches(None if self.batch_size == "full" else self.batch_size, self.epochs)
 
-    def add_gradient(self, work: Workspace, batch: Batch, into: Vector) -> None:
-        """Add the gradient of the local objective at `work.weights` to `into`."""
-        work.descend(work.weights, batch, -1.0, into)
-        if self.proximal:
-            work.blend(into, 1.0, into, self.proximal, work.weights)
-            work.blend(into, 1.0, into, -self.proximal, work.start)
+
+def add_pull(work: Workspace, strength: float, weights: Vector, into: Vector) -> None:
+    """Add the gradient of `strength/2 ‖weights - start‖²` to `into`."""
+    if strength:
+        work.blend(into, 1.0, into, strength, weights)
+        work.blend(into, 1.0, into, -strength, work.start)

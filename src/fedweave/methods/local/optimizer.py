@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from fedweave.core.workspace import Batch, Workspace
-from fedweave.methods.local.epochs import LocalEpochs
+from fedweave.methods.local.epochs import LocalEpochs, add_pull
 from fedweave.methods.torch_optimizer import OptimizerChoice, OptimizerOptions, build_optimizer, check_optimizer
 
 
@@ -26,12 +26,13 @@ class LocalTorch(LocalEpochs):
     def __call__(self, work: Workspace, state: Any) -> Any:
         gradient = work.zeros()
         parameters, gradients = work.parameters(work.weights), work.parameters(gradient)
-        optimizer = build_optimizer(self.optimizer, parameters, self.rate(work), self.options)
+        optimizer = build_optimizer(self.optimizer, parameters, self.rate(work.version), self.options)
 
         def measure(batch: Batch) -> float:
             before = work.total_loss()
             work.tensor(gradient).zero_()
-            self.add_gradient(work, batch, into=gradient)
+            work.descend(work.weights, batch, -1.0, gradient)
+            add_pull(work, self.proximal, work.weights, gradient)
             for parameter, values, reached in zip(parameters, gradients, work.reached(), strict=True):
                 parameter.grad = values if reached else None
             loss = (work.total_loss() - before) / batch.size

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fedweave.core.parts import Rule
 from fedweave.core.updates import Updates
+from fedweave.methods.rules.hull import NEGLIGIBLE, cosines_of
 
 _LONGEST = 5.0  # the reference has length 1, and so has a result for clients that roughly agree
 _LARGEST_MULTIPLIERS = 1e6  # above this, the Gram matrix's rounding hides the result's length
-_NEGLIGIBLE = 1e-12  # an eigenvalue of the Gram matrix that rounding alone can produce
 _FIRST_RIDGE = 1e-4
 
 
@@ -53,11 +53,10 @@ class Craft(Rule):
 
     def _layer(self, gram: np.ndarray, products: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float, bool]:
         """One layer's result as coefficients of the rows and of the last direction, and whether it was softened."""
-        usable = gram.diagonal() > 0
+        usable, norms, cosines = cosines_of(gram)
         if usable.sum() < 2:
             return usable.astype(float), 0.0, False
-        norms, shares = np.sqrt(gram.diagonal()[usable]), weights[usable] / weights[usable].sum()
-        cosines = gram[np.ix_(usable, usable)] / np.outer(norms, norms)
+        shares = weights[usable] / weights[usable].sum()
         to_unit = products[-1] ** -0.5 if products[-1] else 0.0
         progress = products[:-1][usable] / norms * to_unit
         solve = (_halfspace if self.constraints == "halfspace" else _equality)(cosines, shares - progress)
@@ -76,7 +75,7 @@ class Craft(Rule):
 def _equality(cosines: np.ndarray, shortfall: np.ndarray) -> Callable[[float], np.ndarray]:
     """The least-squares multipliers, as a function of the ridge."""
     values, vectors = eigh(cosines)
-    real = values > _NEGLIGIBLE * values[-1]
+    real = values > NEGLIGIBLE * values[-1]
     values, vectors = values[real], vectors[:, real]
     return lambda ridge: vectors @ (shortfall @ vectors / (values + ridge))
 
@@ -86,7 +85,7 @@ def _halfspace(cosines: np.ndarray, shortfall: np.ndarray) -> Callable[[float], 
     rows = len(shortfall)
 
     def solve(ridge: float) -> np.ndarray:
-        factor = cholesky(cosines + (ridge + rows * _NEGLIGIBLE) * np.eye(rows))
+        factor = cholesky(cosines + (ridge + rows * NEGLIGIBLE) * np.eye(rows))
         return nnls(factor, solve_triangular(factor, shortfall, trans="T"), maxiter=30 * rows)[0]
 
     return solve

@@ -38,8 +38,7 @@ class Buffered(Concurrent):
         return self.model_copy(update={"size": size, "concurrency": concurrency})
 
     @property
-    def flush_at(self) -> int:
-        assert self.size
+    def most_updates(self) -> int | None:
         return self.size
 
     def discounted(self, updates: Updates, discounts: np.ndarray) -> Updates:

@@ -23,7 +23,7 @@ class Concurrent(Schedule):
     max_staleness: int | None = Field(default=None, ge=0, description="Discard updates that are staler than this.")
 
     @property
-    def flush_at(self) -> int:
+    def most_updates(self) -> int | None:
         return 1
 
     def select(self, roster: Roster, state: list[int] | None) -> tuple[list[int], list[int] | None]:
@@ -46,10 +46,10 @@ class Concurrent(Schedule):
         return list(chosen), candidates
 
     def ready(self, roster: Roster, state: Any) -> bool:
-        return len(roster.buffered) >= self.flush_at
+        return len(roster.buffered) >= (self.most_updates or 1)
 
     def batch(self, roster: Roster, state: Any) -> list[Task]:
-        return list(islice(roster.buffered.values(), self.flush_at))
+        return list(islice(roster.buffered.values(), self.most_updates))
 
     def admits(self, staleness: int) -> bool:
         return self.max_staleness is None or staleness <= self.max_staleness

@@ -26,6 +26,10 @@ class Delayed(Schedule):
         description="Rounds late, by client index. Default: its slowness on the clock, rounded, less 1.",
     )
 
+    @property
+    def most_updates(self) -> int:
+        return self.cohort
+
     def fitted(self, has_data: np.ndarray) -> Self:
         self._given(len(has_data))
         return self

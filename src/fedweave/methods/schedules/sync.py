@@ -13,11 +13,15 @@ class Sync(Schedule):
     """Each round, a uniformly drawn cohort trains, and the server waits for it."""
 
     kind = "sync"
-    abandons = True
+    abandons = synchronous = True
     cohort: int = Field(default=100, ge=1, description="Clients per round, or all of them where there are fewer.")
     over_selection: float = Field(
         default=0.0, ge=0, description="Start this share more, such as 0.3, and keep the first `cohort` to finish."
     )
+
+    @property
+    def most_updates(self) -> int:
+        return self.cohort
 
     def fitted(self, has_data: np.ndarray) -> Self:
         if self.over_selection and self.cohort >= (clients := int(has_data.sum())):

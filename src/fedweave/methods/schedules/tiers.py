@@ -36,6 +36,10 @@ class Tiers(Schedule):
         description="`reversed` weighs the slowest tier by the fastest's rounds, and so on; `size` by its members.",
     )
 
+    @property
+    def most_updates(self) -> int:
+        return self.cohort
+
     def select(self, roster: Roster, state: list[_Tier] | None) -> tuple[list[int], list[_Tier]]:
         tiers, chosen, random = list(state or _sorted_into(self.tiers, roster)), list[int](), None
         for at, tier in enumerate(tiers):

@@ -37,7 +37,7 @@ def attack(
     """Each client trains `model` as the method says. One whose update is unusable is left out."""
     pipeline = Method(local=method.local, upload=method.upload, stages=(Inversion(),)).pipeline()
     job = prepare_job(model, pipeline, list(clients), None, None)
-    replay, start = ModelReplay(job), job.view.read(model)
+    replay, start = ModelReplay(job), job.view.read(job.model)
     tasks = [Task(client, client, version, start, derive(seed, "audit", client)) for client in range(len(clients))]
     with closing(Engine(job)) as engine:
         delivery = engine.train(tasks)

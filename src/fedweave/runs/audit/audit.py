@@ -47,6 +47,10 @@ class Audit:
     ) -> None:
         if folder:
             require_unused(folder)
+        if experiment.leave_out:
+            raise ValueError(
+                "an audit attacks the clients of one run, so it takes no leave_out; add --set leave_out=none"
+            )
         experiment = experiment.model_copy(update={"target_accuracy": None})  # it would hide the defences' cost
         self.defences, self.findings = defences(noises, experiment.method.upload), list[Finding]()
         self._data, self._model = materials(experiment)

@@ -1,0 +1,1 @@
+"""StableFDG: Park et al., arXiv 2311.00227."""

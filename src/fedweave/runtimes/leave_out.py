@@ -1,0 +1,180 @@
+"""Leave one domain out: train on the others, choose on their validation rows, and score the unseen one once."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import polars as pl
+from torch import nn
+
+from fedweave.core.cores import available_cores, use_cores
+from fedweave.core.errors import TrainingError, position
+from fedweave.core.randomness import generator
+from fedweave.engine.augmenting import Augmentation
+from fedweave.engine.clients import ClientData
+from fedweave.engine.engine import Engine
+from fedweave.engine.job import Loss, input_type, prepare_job
+from fedweave.engine.rehearsal import blaming
+from fedweave.engine.rows import hold_out, read_rows
+from fedweave.methods.method import Method
+from fedweave.runtimes.evaluation import Evaluation
+from fedweave.runtimes.metrics import merit
+from fedweave.runtimes.setbacks import warn
+from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.simulator import Result, Round, Simulation, method_of
+
+_MOST_DOMAINS = 100
+
+_TRIAL = {
+    "domain": pl.String,
+    "candidate": pl.String,
+    "round": pl.Int64,
+    "validation_accuracy": pl.Float64,
+    "validation_loss": pl.Float64,
+}
+
+
+class Trial(NamedTuple):
+    """One candidate, trained without one domain."""
+
+    candidate: str
+    result: Result
+    unseen: ClientData
+    error: TrainingError | None = None
+    """Why it stopped early. Its finished rounds still count."""
+
+
+@dataclass(frozen=True)
+class Generalisation:
+    domains: pl.DataFrame
+    """A row per held-out domain: the chosen candidate and round, and that model's score on the domain."""
+    trials: pl.DataFrame
+    """A row per domain and candidate, with its best round on the source domains."""
+    results: dict[Any, Result]
+    """By held-out domain, the chosen candidate's run. Its model is that of the chosen round."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """The mean over the held-out domains."""
+        return self.domains.select(pl.col("accuracy").mean()).item()
+
+
+class Study:
+    """Collects the domains' outcomes. Only the best trial so far stays in memory."""
+
+    def __init__(self, settings: RunSettings, loss: Loss | None = None) -> None:
+        self._settings, self._loss = settings, loss
+        self._domains, self._trials, self._results = list[Round](), list[Round](), dict[Any, Result]()
+
+    def add(self, domain: Any, trials: Iterable[Trial]) -> None:
+        best: tuple[tuple[float, float], Round, Trial] | None = None
+        errors = []
+        for trial in trials:
+            result = trial.result
+            figures = result.history.row(result.round - 1, named=True) if result.round else {}
+            found = result.round or None, figures.get("accuracy_pooled"), figures.get("test_loss")
+            self._trials.append(row := dict(zip(_TRIAL, (str(domain), trial.candidate, *found), strict=True)))
+            if trial.error:
+                errors.append(f"without domain {domain}, {trial.candidate} stopped early: {trial.error}")
+            if max(merit(figures)) > -float("inf") and (best is None or merit(figures) > best[0]):
+                best = merit(figures), row, trial
+        if best is None:
+            raise TrainingError(errors[0] if errors else f"without domain {domain}, no validation loss is finite")
+        for error in errors:
+            warn(error)
+        _, row, trial = best
+        figures = score_once(trial.result.model, {domain: trial.unseen}, self._loss, self._settings)
+        self._domains.append(row | {"accuracy": figures["accuracy"], "loss": figures["test_loss"]})
+        self._results[domain] = trial.result
+
+    def outcome(self) -> Generalisation:
+        domains = pl.DataFrame(self._domains, schema=_TRIAL | {"accuracy": pl.Float64, "loss": pl.Float64})
+        return Generalisation(domains, pl.DataFrame(self._trials, schema=_TRIAL), dict(self._results))
+
+
+def score_once(model: nn.Module, test: Mapping[Any, ClientData], loss: Loss | None, settings: RunSettings) -> Round:
+    with use_cores(1):
+        job = prepare_job(model, Method().pipeline(), test, test, loss)
+    assert job.test
+    with use_cores(settings.workers or available_cores()), closing(Engine(job, "general")) as engine:
+        return Evaluation(engine, job.test, (), RunSettings(rounds=1, seed=settings.seed))(job.view.read(model), 1)
+
+
+def domains_to_leave_out(names: Sequence[Any], wanted: Sequence[object] | None) -> list[Any]:
+    if len(names) < 2:
+        raise ValueError(f"leaving one domain out needs at least two, but the data has {len(names)}")
+    chosen = (
+        list(dict.fromkeys(names[position("domain", each, names, "domains")] for each in wanted)) if wanted else names
+    )
+    if len(chosen) > _MOST_DOMAINS:
+        raise ValueError(
+            f"leaving out each of {len(chosen):,} domains takes as many runs, and the most is {_MOST_DOMAINS}; "
+            "name some, or hold out a share of the clients with data.test_clients"
+        )
+    return list(chosen)
+
+
+def leave_one_domain_out(
+    model: nn.Module,
+    domains: Mapping[Any, ClientData] | Sequence[ClientData],
+    *,
+    method: Method | str | Sequence[Method | str] | Mapping[str, Method | str] = "fedomg",
+    held_out: Sequence[Any] | None = None,
+    validation_share: float = 0.1,
+    loss: Loss | None = None,
+    augment: Augmentation | None = None,
+    on_round: Callable[[Round], None] | None = None,
+    **settings: Any,
+) -> Generalisation:
+    """Hold out each domain in turn, and train a copy of `model` with every other domain as one client.
+
+    Args:
+        domains: all of each domain's rows, as an `(x, y)` pair or a `Dataset`. A dict names them.
+        method: one method, or several candidates, of which the best on the source domains is scored.
+        held_out: the domains to hold out. Default: each.
+        validation_share: of each source domain's rows, on which the candidate and the round are chosen.
+        loss, augment, on_round, settings: as in `simulate`.
+    """
+    if not 0 < validation_share < 1:
+        raise ValueError(f"validation_share must lie between 0 and 1, not {validation_share}")
+    run, candidates = RunSettings(**settings), _candidates(method)
+    named = dict(domains) if isinstance(domains, Mapping) else dict(enumerate(domains))
+    chosen = domains_to_leave_out(list(named), [held_out] if isinstance(held_out, str | int) else held_out)
+    halves, study = _halves(model, named, validation_share, run.seed), Study(run, loss)
+
+    def attempt(domain: Any, candidate: str) -> Trial:
+        train, validation = ({name: half for name, half in each.items() if name != domain} for each in halves)
+        simulation = Simulation(model, train, validation, candidates[candidate], run, loss, None, augment, True)
+        try:
+            simulation.run(on_round)
+        except TrainingError as error:
+            return Trial(candidate, simulation.result(), named[domain], error)
+        return Trial(candidate, simulation.result(), named[domain])
+
+    for domain in chosen:
+        study.add(domain, map(partial(attempt, domain), candidates))
+    return study.outcome()
+
+
+def _candidates(given: Any) -> dict[str, Method]:
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [given]
+        given = {each if isinstance(each, str) else f"method {at}": each for at, each in enumerate(listed)}
+    if not given:
+        raise ValueError("there is no method to try")
+    return {str(name): method_of(method) for name, method in given.items()}
+
+
+def _halves(model: nn.Module, domains: Mapping[Any, ClientData], share: float, seed: int) -> list[dict[Any, Any]]:
+    """The domains' training rows and their validation rows, which do not depend on the domain that is left out."""
+    halves: list[dict[Any, Any]] = [{}, {}]
+    for at, (name, data) in enumerate(domains.items()):
+        with blaming(f"domain {name}"):
+            rows = read_rows(data, input_type(model), False)
+        if len(rows) < 2:
+            raise ValueError(f"domain {name} needs at least two rows, to train and to validate on, but has {len(rows)}")
+        for half, part in zip(halves, hold_out(rows, share, generator(seed, "validation", at)), strict=True):
+            half[name] = part.data
+    return halves
