@@ -9,13 +9,14 @@ from pathlib import Path
 import asynchrony
 import psutil
 import rivals
+import rules
 import speed
 import targets
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "asynchrony", "targets"))
+    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "targets"))
     parser.add_argument("--workloads", nargs="+", choices=speed.ROUNDS, default=list(speed.ROUNDS))
     parser.add_argument("--repeats", type=int, default=3, help="runs per figure, of which the median is shown")
     parser.add_argument("--cores", type=int, default=2)
@@ -38,6 +39,8 @@ def main() -> None:
         speed.show(options.workloads, options.repeats, options.cores)
     if options.only in (None, "asynchrony"):
         asynchrony.show(options.workloads, options.repeats, options.cores)
+    if options.only in (None, "rules"):
+        rules.show(options.workloads, options.repeats)
     if options.only in (None, "targets"):
         targets.show(options.fashion.absolute(), options.repeats)
 

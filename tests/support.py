@@ -35,6 +35,11 @@ def synchronous(name):
     return fw.preset(name).model_copy(update={"schedule": fw.Sync()})
 
 
+def path_for(name, engine):
+    """Some presets run the model themselves, and so have no compiled path."""
+    return "general" if fw.preset(name).local.defines("objective") else engine
+
+
 def reference_cases(name):
     path = ROOT.parent / "shared" / "cases" / name
     if not path.exists():
@@ -140,3 +145,7 @@ def python(code, folder, timeout=300, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def built_in(family):
+    return [kind for kind in family.kinds.values() if kind.__module__.startswith("fedweave.")]

@@ -59,6 +59,18 @@ def inversion(seed: str) -> list[float]:
     return [statistics.mean(each) for each in times]
 
 
+def presets(name: str, *names: str) -> dict[str, tuple[float, str]]:
+    """Each preset's mean seconds per round on the same cohorts, and its engine path. They take turns, twice."""
+    work, rounds = workloads.load(name), {"mlp": 60, "lenet": 25, "cnn": 8, "resnet20": 4}[name]
+    model, seconds, paths = work.model(), dict.fromkeys(names, 0.0), {}
+    for preset in names * 2:
+        method = fw.preset(preset).model_copy(update={"schedule": fw.Sync(cohort=work.cohort)})
+        result = fw.simulate(model, work.train, method=method, rounds=rounds)
+        seconds[preset] += result.history["seconds"][1:].mean() / 2
+        paths[preset] = result.engine.path
+    return {preset: (seconds[preset], paths[preset]) for preset in names}
+
+
 def lazy(count: str, seed: str) -> list[float]:
     """Mean seconds per step once staleness has settled, and the peak GB."""
     x, y = workloads.fashion_mnist()
@@ -69,10 +81,10 @@ def lazy(count: str, seed: str) -> list[float]:
 
     method = fw.Method(schedule=fw.Buffered(size=10, concurrency=1000))
     result = fw.simulate(workloads.mlp(), fw.LazyClients(int(count), build), method=method, rounds=1500, seed=int(seed))
-    return [result.history["seconds"][500:].mean(), _peak() / 1e9]
+    return [result.history["seconds"][500:].mean(), peak_bytes() / 1e9]
 
 
-def _peak() -> int:
+def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -82,7 +94,7 @@ def _memory(*arguments: object, method: object) -> list[float]:
     fw.simulate(
         *arguments, method=method, rounds=200, on_round=lambda _: used.append(psutil.Process().memory_info().rss)
     )
-    return [size / 1e9 for size in (_peak(), used[19], used[-1])]
+    return [size / 1e9 for size in (peak_bytes(), used[19], used[-1])]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedweave as fw
+from fedweave.engine.general.team import GeneralTeam
 from fedweave.runtimes.simulator import RunSettings, Simulation
 from support import clients, flat, mlp, python
 
@@ -177,3 +179,22 @@ def test_a_model_that_views_a_convolutions_output():
     model, train = Net(), clients([9, 30], (2, 4, 4))
     general, compiled = (fw.simulate(model, train, rounds=2, engine=path).model for path in ("general", "compiled"))
     torch.testing.assert_close(flat(general), flat(compiled))
+
+
+@pytest.mark.parametrize(
+    "name", ["superquantile", "ditto", "fedbn", "scaffold", "fedga", "fediir", "fedsr", "stablefdg"]
+)
+def test_answers_briefs_and_personal_models_do_not_depend_on_the_process(name, monkeypatch):
+    def in_the_child(team, _, work):
+        while not team.ready(1):
+            assert not team._retired
+            time.sleep(0.05)
+        return run(team, 1, work)
+
+    model, train, run = mlp(nn.BatchNorm1d(16)), clients([21, 8, 30, 12, 9]), GeneralTeam.run
+    alone = fw.simulate(model, train, train, method=name, rounds=3, workers=1)
+    monkeypatch.setattr(GeneralTeam, "run", in_the_child)
+    with warnings.catch_warnings(action="error"):  # a child that failed would only warn
+        in_child = fw.simulate(model, train, train, method=name, rounds=3, workers=1)
+    assert torch.equal(flat(in_child.model), flat(alone.model))
+    assert in_child.history.drop("seconds").equals(alone.history.drop("seconds"))

@@ -190,7 +190,7 @@ def test_refusals_come_before_any_training():
     tokens = [(torch.randint(9, (8, 5)), torch.randint(3, (8,)))]
     with pytest.raises(ValueError, match=r"inversion cannot.*inputs, which must be real numbers.*tokens"):
         fw.simulate(fw.build_model("lstm", (5,), 3, vocabulary=9), tokens, method="inversion")
-    with pytest.raises(ValueError, match=r"LocalTorch reads the values.*use LocalSgd"):
+    with pytest.raises(ValueError, match=r"torch does more than that; use the local program sgd"):
         fw.simulate(mlp(), clients([8]), method=fw.Method(local=fw.LocalTorch(), stages=[fw.Inversion()]))
     with pytest.raises(ValueError, match="not a differentiable function of its input"):
         fw.simulate(Forward(lambda m, x: m.a(x.detach()), a=mlp()), clients([8]), method="inversion")

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
-from support import SCHEDULES, assert_close, clients, flat, full_batch, mlp, plain_fedavg, synchronous
+from support import SCHEDULES, assert_close, clients, flat, full_batch, mlp, path_for, plain_fedavg, synchronous
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -15,12 +15,14 @@ from support import SCHEDULES, assert_close, clients, flat, full_batch, mlp, pla
 )
 def test_a_bad_client_is_named_and_left_out(engine, name, value, reason):
     model, train = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)), clients([20, 15, 10, 12])
-    train[2][0][4, 1] = value
-    method = synchronous(name)
+    train[2][0][4:6, 1] = value
+    method, engine = synchronous(name), path_for(name, engine)
     with pytest.warns(fw.ClientWarning, match=rf"round [12]: left out client 2 \(.*{reason}"):
         result = fw.simulate(model, train, method=method, rounds=2, engine=engine)
     without = fw.simulate(model, train[:2] + train[3:], method=method, rounds=2, engine=engine)
-    assert_close(flat(result.model), flat(without.model), 1e-4)
+    # These count the population, draw by a client's index, or give the client a part of the tail before it fails.
+    differs = name.startswith(("scaffold", "fedga", "fedsr", "stablefdg", "superquantile"))
+    assert_close(flat(result.model), flat(without.model), 0.05 if differs else 1e-4)
     assert [failure[:2] for failure in result.failures] == [(1, 2), (2, 2)]
     assert result.clients["failed_updates"].to_list() == [0, 0, 2, 0]
 
@@ -143,8 +145,8 @@ def test_a_cohort_or_tier_of_bad_clients_does_not_stop_the_healthy_ones(schedule
 
 def test_the_run_stops_once_clients_that_had_trained_well_all_diverge():
     class Explosive(fw.LocalSgd):
-        def rate(self, work):
-            return 1e12 if work.version >= 10 else 0.1
+        def rate_at(self, version):
+            return 1e12 if version >= 10 else 0.1
 
     method = fw.Method(schedule=fw.Delayed(cohort=10), local=Explosive())
     with pytest.raises(fw.TrainingError, match="round 11: every client failed"):

@@ -6,10 +6,22 @@ from torch import nn
 
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
-from support import Forward, Watch, assert_close, clients, flat, full_batch, mlp, plain_fedavg, python, synchronous
+from support import (
+    Forward,
+    Watch,
+    assert_close,
+    clients,
+    flat,
+    full_batch,
+    mlp,
+    path_for,
+    plain_fedavg,
+    python,
+    synchronous,
+)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "fedga"])  # which trains on only some of the rows
 @pytest.mark.parametrize("order", [1, -1])
 def test_running_statistics_are_the_size_weighted_mean(name, order):
     model = nn.Sequential(nn.BatchNorm1d(6, momentum=1.0), nn.Linear(6, 3))
@@ -57,7 +69,10 @@ def awkward_model(dtype):
 )
 def test_types_ties_and_untouched_values_survive(name, dtype, engine):
     model, data = awkward_model(dtype), clients([7, 30, 11])
-    trained = fw.simulate(model, data, data, method=name, rounds=3, engine=engine).model
+    trained = fw.simulate(model, data, data, method=name, rounds=3, engine=path_for(name, engine)).model
+    if name.startswith("fedsr"):
+        assert trained.head.encoder.weight.dtype == dtype
+        del model.head, trained.head
     assert trained.tied.weight is trained.first.weight
     assert not trained.frozen.weight.requires_grad
     for (key, before), after in zip(model.state_dict().items(), trained.state_dict().values(), strict=True):
@@ -88,7 +103,7 @@ def test_only_adapters_are_copied_and_sent(engine):
     model = Forward(lambda m, x: m.base(x) + m.up(m.down(x)), base=Base(500, 400).requires_grad_(False), **adapters)
     train, method = clients([9, 9], (500,)), fw.Method(local=full_batch().local, stages=[Watch()])
     trained = fw.simulate(model, train, method=method, rounds=2, engine=engine).model
-    assert set(addresses[1:]) <= {None, model.base.weight.data_ptr()}  # the first call is the rehearsal
+    assert set(addresses[3:]) <= {None, model.base.weight.data_ptr()}  # the first calls are the rehearsal
     assert_close(flat(trained), plain_fedavg(model, train, 2))
 
 

@@ -83,7 +83,7 @@ class Aggregator:
             "staleness": [task.staleness for task in tasks],
             "losses": [each.loss for each in measured],
             "validation": [report.validation for report in reports] if pipeline.held_out else None,
-            "course": Course(self._population, progress, pipeline.local.rate(version)),
+            "course": Course(self._population, progress, pipeline.local.rate_at(version)),
             "steps": [report.steps for report in reports],
             "effective_steps": [report.effective_steps for report in reports],
             "context": context,

@@ -4,17 +4,21 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
+from statistics import median_low
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor, nn
 
+from fedweave.core.cores import use_cores
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.core.randomness import generator
 from fedweave.core.settings import Part
 from fedweave.core.updates import Updates
 from fedweave.core.workspace import Workspace
+
+_WILD = 1e3
 
 
 class Need(Flag):
@@ -111,6 +115,8 @@ class LocalProgram(Part):
     """Trains one client. All but `__call__` is optional."""
 
     noun = "local program"
+    reads_values: ClassVar[bool] = False
+    """Whether its steps depend on the values in its vectors, so that they cannot be unrolled."""
 
     @abstractmethod
     def __call__(self, work: Workspace, state: Any) -> Any:
@@ -122,7 +128,7 @@ class LocalProgram(Part):
     def check(self, schedule: Schedule, upload: "Upload | None") -> None:
         """Raises a `ValueError` if it cannot work with these."""
 
-    def rate(self, version: int) -> float | None:
+    def rate_at(self, version: int) -> float | None:
         """Its learning rate after this many server steps, if it has one."""
         return None
 
@@ -163,6 +169,12 @@ class Shared:
     """By client, in order."""
     rows: Mapping[int, int]
     population: int
+
+    def without_wild(self) -> dict[int, Tensor]:
+        """The values, but none that dwarfs the usual one. Its client is about to diverge, and would take all along."""
+        lengths = {client: float(each.double().norm()) for client, each in self.values.items()}
+        limit = _WILD * max(median_low(lengths.values()), 1.0)
+        return {client: each for client, each in self.values.items() if lengths[client] <= limit}
 
 
 class Upload(Part):
@@ -249,7 +261,8 @@ class Rule(Part):
         """Raises a `ValueError` if it cannot work with this."""
 
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Tensor, Any]:
-        direction, state = self.direction(updates.without_weightless(), state)
+        with use_cores():  # otherwise a solver's idle BLAS threads would slow the passes over the matrix
+            direction, state = self.direction(updates.without_weightless(), state)
         if not isinstance(direction, Tensor) or direction.shape != (updates.width,):
             found = f"shape {tuple(direction.shape)}" if isinstance(direction, Tensor) else type(direction).__name__
             raise ValueError(f"the rule must return {updates.width} values as a tensor, not {found}")

@@ -6,6 +6,8 @@ from functools import cached_property
 from fedweave.core.messages import Report, Task
 from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, Screen, ServerOptimizer, Stage, Upload
 
+_BEYOND_REPLAY = ("objective", "personal", "brief")
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -26,11 +28,11 @@ class Pipeline:
                 f"{askers[0].title} questions a whole cohort about one model before anyone trains, and the schedule "
                 f"{schedule.title} has no such cohort; use the schedule sync"
             )
-        if self.needs(Need.REPLAY) and any(map(local.defines, ("objective", "personal", "brief"))):
+        if self.needs(Need.REPLAY) and (local.reads_values or any(map(local.defines, _BEYOND_REPLAY))):
             replayer = next((stage for stage in self.stages if Need.REPLAY in stage.needs), self.rule)
             raise ValueError(
-                f"{replayer.title} replays a client's training on the server, which lacks the objective or the "
-                f"client's state that {local.title} trains with; use the local program sgd"
+                f"{replayer.title} replays a client's training on the server, as fixed sums of the plain loss's "
+                f"gradients, and {local.title} does more than that; use the local program sgd"
             )
         local.check(schedule, self.upload)
         self.rule.check(schedule)

@@ -7,31 +7,37 @@ from fedweave.engine.kernels.lanes import add_to, if_above, if_equal, load, shif
 from fedweave.engine.kernels.machine import Floats, Indices, Kernel
 
 
-@Kernel
-def max_pool(
-    rows: int,
-    x: Floats,
-    size: int,
-    channels: int,
-    windows: int,
-    edges: Indices,
-    places: Indices,
-    out: Floats,
-    winners: Floats,
-) -> None:
-    """Also notes where in its window each first maximum lies."""
-    for row in range(rows):
-        image = shift(x, row * size)
-        for window in range(windows):
-            first, at = edges[window], (row * windows + window) * channels
-            for c in range(0, channels, LANES):
-                best, winner = load(image, places[first] + c, channels - c), spread(0)
-                for place in range(1, edges[window + 1] - first):
-                    value = load(image, places[first + place] + c, channels - c)
-                    winner = if_above(value, best, place, winner)
-                    best = if_equal(value, value, if_above(value, best, value, best), value)
-                store(out, at + c, channels - c, best)
-                store(winners, at + c, channels - c, winner)
+@cache
+def max_pool_kernel(backward: bool) -> Kernel:
+    """For a `backward` pass to come, it also notes where in its window each first maximum lies."""
+
+    def max_pool(
+        rows: int,
+        x: Floats,
+        size: int,
+        channels: int,
+        windows: int,
+        edges: Indices,
+        places: Indices,
+        out: Floats,
+        winners: Floats,
+    ) -> None:
+        for row in range(rows):
+            image = shift(x, row * size)
+            for window in range(windows):
+                first, at = edges[window], (row * windows + window) * channels
+                for c in range(0, channels, LANES):
+                    best, winner = load(image, places[first] + c, channels - c), spread(0)
+                    for place in range(1, edges[window + 1] - first):
+                        value = load(image, places[first + place] + c, channels - c)
+                        if backward:
+                            winner = if_above(value, best, place, winner)
+                        best = if_equal(value, value, if_above(value, best, value, best), value)
+                    store(out, at + c, channels - c, best)
+                    if backward:
+                        store(winners, at + c, channels - c, winner)
+
+    return Kernel(max_pool)
 
 
 @Kernel

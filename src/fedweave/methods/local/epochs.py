@@ -19,7 +19,7 @@ class LocalEpochs(LocalProgram):
     epochs: int = Field(default=1, ge=1, description="Passes over the client's rows per turn.")
     proximal: float = Field(default=0.0, ge=0, description="FedProx's μ: adds `μ/2 ‖w - w_global‖²` to the loss.")
 
-    def rate(self, version: int) -> float:
+    def rate_at(self, version: int) -> float:
         return self.lr * self.lr_decay ** (version // self.lr_decay_every)
 
     def batches(self, work: Workspace) -> Iterator[Batch]:

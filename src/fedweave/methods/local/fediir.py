@@ -36,8 +36,10 @@ class FedIir(LocalSgd):
         return total / rows
 
     def gather(self, shared: Shared, state: Tensor | None) -> Tensor:
-        mean = sum(shared.rows[client] * each for client, each in shared.values.items()) / sum(shared.rows.values())
-        assert isinstance(mean, Tensor)
+        gradients = shared.without_wild()
+        stacked = torch.stack(list(gradients.values()))
+        rows = torch.tensor([shared.rows[client] for client in gradients], dtype=torch.float64)
+        mean = (rows / rows.sum()).to(stacked.dtype) @ stacked
         return (1 - self.smoothing) * mean + (0 if state is None else self.smoothing * state)
 
     def brief(self, task: Task, state: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from fedweave.methods.torch_optimizer import OptimizerChoice, OptimizerOptions, 
 class LocalTorch(LocalEpochs):
     """Any `torch.optim` optimizer, with fresh state on every turn."""
 
-    kind = "torch"
+    kind, reads_values = "torch", True
     lr: float = Field(default=0.001, gt=0, description="The local learning rate.")
     optimizer: OptimizerChoice = "adam"
     options: OptimizerOptions = Field(default_factory=dict)
@@ -26,7 +26,7 @@ class LocalTorch(LocalEpochs):
     def __call__(self, work: Workspace, state: Any) -> Any:
         gradient = work.zeros()
         parameters, gradients = work.parameters(work.weights), work.parameters(gradient)
-        optimizer = build_optimizer(self.optimizer, parameters, self.rate(work.version), self.options)
+        optimizer = build_optimizer(self.optimizer, parameters, self.rate_at(work.version), self.options)
 
         def measure(batch: Batch) -> float:
             before = work.total_loss()

@@ -35,7 +35,7 @@ class Scaffold(LocalSgd):
 
         work.effective_steps = self.train(work, work.weights, self.proximal, descend)
         work.blend(change, 1.0, work.start, -1.0, work.weights)
-        work.blend(change, 1 / (work.effective_steps * self.rate(work.version)), change, -1.0, correction)
+        work.blend(change, 1 / (work.effective_steps * self.rate_at(work.version)), change, -1.0, correction)
         usual = work.save(change)
         work.extra = usual if state is None else usual - state
         return usual

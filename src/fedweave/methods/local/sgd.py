@@ -28,7 +28,7 @@ class LocalSgd(LocalEpochs):
 
     def train(self, work: Workspace, weights: Vector, pull: float, descend: Descend) -> float:
         """Train `weights`, pulled toward the start. Returns the plain SGD steps that this amounts to."""
-        rate = self.rate(work.version)
+        rate = self.rate_at(work.version)
         nominal = self.batch_size if self.scale_short_batches and self.batch_size != "full" else 0
         velocity = work.zeros() if self.momentum or self.weight_decay else None
         held = work.zeros() if pull and velocity is None else None

@@ -29,7 +29,7 @@ class FedFv(Rule):
         for at, (clients, matrix) in enumerate(past):
             since = torch.cat([updates.clients, *(later for later, _ in past[at + 1 :])])
             direction = _off_opposed(direction, matrix, ~torch.isin(clients, since).numpy())
-        past = [*past, (updates.clients, updates.matrix)][-self.memory :] if self.memory else []
+        past = [*past, (updates.clients, updates.matrix.clone())][-self.memory :] if self.memory else []
         return as_long_as_mean(direction, gram, shares), past
 
 

@@ -19,7 +19,7 @@ class QFedAvg(Stage):
     lipschitz: float | None = Field(default=None, gt=0, description="The loss's curvature L. Default: 1 / local rate.")
 
     def check(self, schedule: Schedule, local: LocalProgram) -> None:
-        if not (self.lipschitz or local.rate(0)):
+        if not (self.lipschitz or local.rate_at(0)):
             raise ValueError(f"{local.title} does not state its learning rate, so set qfedavg's lipschitz")
 
     def __call__(self, updates: Updates, state: Any = None) -> tuple[Updates, Any]:

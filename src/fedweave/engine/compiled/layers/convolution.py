@@ -89,6 +89,9 @@ class _Convolution:
         return taps.reshape(-1, np.gcd.reduce([*np.flatnonzero(np.diff(taps) != 1) + 1, len(taps)]))
 
     def _forward(self) -> None:
+        fitting = range(LANES // self.filters if len(self.groups) == 1 else 1, 1, -1)
+        if together := next((count for count in fitting if not self.pixels.shape[1] % count), None):
+            return self._forward_side_by_side(together)
         for channel, first in self.groups:
             product(
                 self.builder,
@@ -98,6 +101,22 @@ class _Convolution:
                 self.group_filters,
                 self.bias.values.part(first),
             )
+
+    def _forward_side_by_side(self, together: int) -> None:
+        """A few filters would leave most lanes idle, so neighbouring pixels share a vector, as one wider filter."""
+        builder, width = self.builder, together * self.filters
+        shifted = np.add.outer(self.pixels[0, :together], self.taps.transpose(2, 0, 1).ravel())
+        taps, places = np.unique(shifted, return_inverse=True)
+        weights, bias = builder.scratch(len(taps) * width), builder.scratch(width)
+        with builder.writing(builder.prepare):
+            for at, own in enumerate(places.reshape(shifted.shape)):
+                first = at * self.filters
+                self._transpose(weights.part(first), own * width, self.weight.values, self.filter_rows)
+                self._transpose(bias.part(first), np.zeros(1, int), self.bias.values, np.arange(self.filters))
+        x_pixels = each_row(builder, self.x.size, self.pixels[:, ::together])
+        out_pixels = each_row(builder, self.out.size, np.arange(0, self.out.size, width))
+        patches = self.x.values, x_pixels, fixed(taps)
+        product(builder, (self.out.values, out_pixels), patches, (weights, width), width, bias)
 
     def _backward(self) -> None:
         step = self.builder.step(self.out)

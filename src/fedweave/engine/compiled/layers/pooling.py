@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fedweave.engine.compiled.assembly import Argument, constant, per_row, table
 from fedweave.engine.compiled.builder import Buffer, Builder, Value, Winners, image, require
 from fedweave.engine.compiled.layers.registry import lowers, pair
-from fedweave.engine.kernels.pooling import max_pool, max_pool_back, mean_pool_kernel
+from fedweave.engine.kernels.pooling import max_pool_back, max_pool_kernel, mean_pool_kernel
 
 Windows = list[list[np.ndarray]]
 """For rows and for columns: the input's positions that each output position covers."""
@@ -106,7 +106,7 @@ def _layout(builder: Builder, input: Value, windows: Windows) -> tuple[Buffer, V
 def _largest(builder: Builder, input: Value, windows: Windows) -> Value:
     x, result, shared = _layout(builder, input, windows)
     out, winners = result.buffer, builder.buffer(result.buffer.size).values
-    builder.run(max_pool, x=x.values, out=out.values, winners=winners, **shared)
+    builder.run(max_pool_kernel(out.learns), x=x.values, out=out.values, winners=winners, **shared)
 
     @builder.on_backward(out)
     def _() -> None:

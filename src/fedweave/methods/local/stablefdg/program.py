@@ -69,7 +69,7 @@ class StableFdg(LocalSgd):
         return styles.summary_of(torch.cat(found))
 
     def gather(self, shared: Shared, state: Any) -> dict[int, Tensor]:
-        return dict(shared.values)
+        return shared.without_wild()
 
     def brief(self, task: Task, state: Mapping[int, Tensor]) -> Tensor | None:
         others = [client for client in state if client != task.client]

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+import torch
+
+import fedweave as fw
+
+
+def test_a_nested_state_comes_back_with_its_types():
+    shared = torch.arange(6.0).view(2, 3)
+    state = {7: (shared, shared.T, None), "a": [np.arange(3)[::-1], float("inf"), np.float64(2), True, "b"], (1, 2): {}}
+    state["narrow"] = torch.ones(2, dtype=torch.bfloat16)
+    found = fw.load_state(fw.dump_state(state))
+    assert list(found) == list(state) and type(found[7]) is tuple and found["a"][1:] == state["a"][1:]
+    torch.testing.assert_close((found[7], found["narrow"]), (state[7], state["narrow"]), rtol=0, atol=0)
+    assert isinstance(found["a"][0], np.ndarray) and found["a"][0].tolist() == [2, 1, 0]
+
+
+def test_other_objects_and_damaged_content_are_refused():
+    with pytest.raises(ValueError, match="cannot hold a set"):
+        fw.dump_state([{1}])
+    with pytest.raises(ValueError, match="not a whole state"):
+        fw.load_state(fw.dump_state(torch.ones(9))[:-3])
