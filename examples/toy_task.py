@@ -54,18 +54,15 @@ def main(picture):
     figure, accuracies = Figure(figsize=(11, 5.4), layout="constrained"), {}
     for at, (title, (train, test)) in enumerate(settings.items()):
         axes = figure.add_subplot(1, 2, at + 1, projection="3d", title=title)
-        for name, parts in METHODS.items():
+        for (name, parts), width in zip(METHODS.items(), (7, 3, 1.2), strict=True):  # so that none hides another
             points, accuracies[title, name] = trajectory(parts, train, test)
-            axes.plot(
-                *points.T.numpy(), marker="o", markersize=2.5, label=f"{name}: {accuracies[title, name]:.0%} right"
-            )
+            label = f"{name}: {accuracies[title, name]:.0%} right"
+            axes.plot(*points.T.numpy(), "o-", markevery=[-1], markersize=6 + width, linewidth=width, label=label)
             print(f"{title}, {name}: accuracy {accuracies[title, name]:.3f}")
         axes.scatter(0, 0, 0, color="black", label="Start")
         axes.set(xlabel="Weight of x1 (invariant)", ylabel="Weight of x2 (misleading)", zlabel="Bias")
-        axes.set(
-            xlim=(0, 4), ylim=(-1.5, 0.5), zlim=(-0.2, 0.2), yticks=(-1.5, -1, -0.5, 0, 0.5), zticks=(-0.2, 0, 0.2)
-        )
-        axes.set_box_aspect((1, 1, 0.6), zoom=0.9)
+        axes.set(xticks=range(5), yticks=(-1, 0), zticks=(-0.2, 0, 0.2), ylim=(-1.3, 0.3))
+        axes.set_box_aspect((1, 1, 0.5), zoom=0.85)
         axes.legend(loc="upper left")
     figure.savefig(picture, dpi=90)
     print(f"Saved {picture}")

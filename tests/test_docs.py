@@ -27,6 +27,8 @@ def test_examples(page, tmp_path, monkeypatch):
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             exec(code, names)
+            if named := re.match(r"# (\w+\.py)\n", code):
+                Path(named[1]).write_text(code)
         elif language == "toml":
             Path("example.toml").write_text(code)
             fedweave("run", "example.toml")
@@ -41,7 +43,7 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         headings = re.findall(
-            r"^#+ (.*)", (page.parent / (file or page.name)).read_text(encoding="utf-8"), re.MULTILINE
+            r"^#+ (.*)", (page.parent / (file or page.name)).read_text("utf-8", "ignore"), re.MULTILINE
         )
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
