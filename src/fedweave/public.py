@@ -4,15 +4,18 @@ from fedweave.core.drifting import Drifting
 from fedweave.core.errors import ClientWarning, TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.lazy import LazyClients
-from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, Screen, ServerOptimizer, Shared, Stage, Upload
+from fedweave.core.local import LocalProgram, Shared, Upload
+from fedweave.core.parts import Need, Rule, Screen, ServerOptimizer, Stage
+from fedweave.core.schedule import Schedule
 from fedweave.core.stored import dump_state, load_state
 from fedweave.core.updates import Context, Course, Updates
 from fedweave.core.workspace import Workspace
 from fedweave.data.augment import Augment
 from fedweave.data.drift import Drift
 from fedweave.data.federation import Federation, load_clients, split_clients
-from fedweave.data.partitions import Dirichlet, Iid, Mixtures, Rotated, Shards
+from fedweave.data.partitions import Dirichlet, Iid, Mixtures, Shards
 from fedweave.data.preprocessing import Preprocessing
+from fedweave.data.rotation import Rotated
 from fedweave.methods.local.ditto import Ditto
 from fedweave.methods.local.fedbn import FedBn
 from fedweave.methods.local.fediir import FedIir

@@ -45,7 +45,7 @@ def test_a_table_gets_figures_but_no_picture(tmp_path):
 
 
 def test_what_cannot_be_inverted_is_refused_before_anything_is_written(tmp_path):
-    assert "LocalTorch reads" in audit("--set method.local=torch", tmp_path / "out", code=2)
+    assert "torch does more than that" in audit("--set method.local=torch", tmp_path / "out", code=2)
     assert not (tmp_path / "out").exists()
 
 

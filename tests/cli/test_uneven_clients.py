@@ -112,6 +112,12 @@ def test_rotated_domains_by_angle_with_a_choice_of_method():
         (f"{DATA} --set leave_out.grid.method.local.lr=0.1", "needs a list"),
         (f"{DATA} --set leave_out.grid.method.local.lr=[0.1,-1]", "method.local.lr should be greater than 0"),
         (f"{DATA} --set leave_out.grid.model=[mlp,lenet]", "needs images"),
+        (f"{DATA} --leave-out each --set data.test_share=0.5", "set leave_out.validation_share instead"),
+        (
+            f"{DATA} --method fedavg --set leave_out.grid.method.rule.kappa=[1]",
+            "leave_out.grid tries method.rule.kappa",
+        ),
+        ("--set partition=rotated --set partition.clients=3", "unknown setting 'partition.clients' for rotated"),
         (f"{DATA} --set augment=true", "needs float images"),
         ("--method superquantile --set method.schedule=buffered", "use the schedule sync"),
         ("--set method.rule=own/part.py:Plain", "there is no file"),
@@ -125,6 +131,37 @@ def test_rotated_domains_by_angle_with_a_choice_of_method():
 def test_refusals_leave_no_folder(options, message):
     assert message in fedweave(f"run {options} --out o", 2)
     assert not Path("o").exists()
+
+
+@pytest.mark.parametrize(
+    ("assignments", "grid"),
+    [
+        (["leave_out.grid.method=[fedavg]"], {"method": ["fedavg"], "method.local.lr": [1, 2]}),
+        (["method.local.lr=3"], {}),
+        (["leave_out.grid.method.local.lr=none"], {}),
+        (["leave_out.grid=none"], {}),
+    ],
+)
+def test_options_change_only_their_own_axis_of_a_grid(assignments, grid):
+    Path("e.toml").write_text('partition = "rotated"\n[leave_out.grid]\nmethod.local.lr = [1, 2]')
+    assert read_experiment(Path("e.toml"), {}, assignments).leave_out.grid == grid
+
+
+def test_weights_count_from_the_files_folder_in_a_grid_too():
+    model = 'partition = "rotated"\nmodel = {kind = "resnet18", weights = "a"}\n'
+    Path("own/e.toml").write_text(model + 'leave_out.grid.model.weights = ["b", "ImageNet"]')
+    experiment = read_experiment(Path("own/e.toml"))
+    assert experiment.model.weights == str(Path("own/a").absolute())
+    assert experiment.leave_out.grid == {"model.weights": [str(Path("own/b").absolute()), "ImageNet"]}
+
+
+def test_the_option_may_be_repeated():
+    fedweave("run --set partition=rotated --leave-out 15 --leave-out 0 --rounds 1 --out o")
+    assert pl.read_csv("o/domains.csv")["domain"].to_list() == [15, 0]
+
+
+def test_an_audit_says_plainly_what_it_cannot_replay():
+    assert fedweave("audit --method ditto", 2).startswith("Error: inversion replays")
 
 
 def test_an_error_in_a_users_file_is_named_with_its_line():

@@ -44,3 +44,12 @@ def test_batches_of_only_ignored_labels_do_not_spoil_the_losses(engine):
 
 def test_regression_has_no_accuracy(engine):
     assert scores(mlp(), [(x, x[:, :3]) for x, _ in clients([9])], F.mse_loss, engine=engine)["accuracy"] is None
+
+
+def test_clients_never_share_a_batch_whose_statistics_the_model_uses_even_if_it_starts_at_zero():
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8, track_running_stats=False), nn.ReLU(), nn.Linear(8, 3))
+    nn.init.zeros_(model[3].weight)
+    data = [(x + at % 5, y) for at, (x, y) in enumerate(clients([10] * 60))]
+    result = fw.simulate(model, data, data, rounds=3)
+    alone = [F.cross_entropy(result.model(x), y).item() for x, y in data]
+    assert result.clients["test_loss"].to_list() == pytest.approx(alone, abs=1e-5)

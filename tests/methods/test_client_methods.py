@@ -247,3 +247,43 @@ def test_an_own_objective_sees_the_model():
     result = run(model, train, Ridge(batch_size="full"), 2)
     assert_close(flat(result.model), flat(run(model, train, full_batch(weight_decay=0.5).local, 2).model))
     assert result.engine == ("general", "the local program Ridge runs the model itself")
+
+
+def test_a_personal_model_that_diverges_is_named_and_not_kept(engine):
+    with pytest.raises(fw.TrainingError, match=r"clients 0, 1 \(training diverged"):
+        run(mlp(), clients([60, 60]), fw.Ditto(pull=1000, batch_size=2), 4, engine=engine)
+
+
+def test_fediirs_answer_keeps_its_digits_over_many_bfloat16_batches():
+    class Noting(fw.FedIir):
+        def __call__(self, work, state):
+            means.append(work.brief)
+
+    means, model, train = [], mlp(), clients([3000])
+    for dtype in (torch.float32, torch.bfloat16):
+        run(copy.deepcopy(model).to(dtype), train, Noting(batch_size=4))
+    assert means[0].dist(means[1]) < 0.01 * means[0].norm()
+
+
+def test_a_side_head_that_runs_last_is_not_the_classifier():
+    model = Forward(lambda m, x: [m.head(x), m.side(x)][0], head=nn.Linear(6, 3), side=nn.Linear(6, 3))
+    assert fw.FedSr().fitted(model, *clients([4])[0]).classifier == "head"
+    with pytest.raises(ValueError, match="leads to the output, and 'side' is not one"):
+        run(model, clients([4]), fw.FedIir(classifier="side"))
+
+
+@pytest.mark.parametrize(
+    ("direction", "message"),
+    [
+        (lambda updates, state: updates.mean(), r"Own must return a pair \(Tensor, state\), not \(Tensor\)"),
+        (lambda updates, state: (updates.mean().numpy(), state), r"not \(ndarray, NoneType\)"),
+        (lambda updates, state: (updates.mean(), updates.notes.update(accuracy=7)), "already has a column 'accuracy'"),
+    ],
+)
+def test_slips_in_an_own_rule_are_named(direction, message):
+    class Own(fw.Rule):
+        def direction(self, updates, state):
+            return direction(updates, state)
+
+    with pytest.raises(ValueError, match=message):
+        fw.simulate(mlp(), clients(SIZES), method=fw.Method(rule=Own()), rounds=1)

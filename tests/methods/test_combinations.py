@@ -36,6 +36,10 @@ def refusal(parts):
         return "inversion replays.*use the local program sgd"
     if kinds & {"median", "trimmed-mean"} and "async" in kinds:
         return "needs 3 updates in a step"
+    if kinds & {"afl", "fedga"} and kinds & {"median", "trimmed-mean"}:
+        return "only sets weights, which .* ignores"
+    if kinds & {"afl", "fedga"} and "async" in kinds:
+        return "takes one at a time"
     return None
 
 
@@ -92,6 +96,11 @@ def test_the_schedules_above_are_all_there_are():
 def test_a_buffer_that_proves_too_small_for_a_median_is_refused_before_training():
     with pytest.raises(ValueError, match=r"median needs 3 updates in a step.*takes 2"):
         fw.simulate(nn.Linear(6, 3), TRAIN[:4], method=fw.Method(schedule=fw.Buffered(), rule=fw.Median()))
+
+
+def test_a_median_of_two_says_that_it_is_their_mean():
+    with pytest.warns(UserWarning, match="cannot outvote a bad one"):
+        fw.simulate(nn.Linear(6, 3), TRAIN[:2], method="median", rounds=1)
 
 
 def test_scaffold_does_not_pretend_to_hide_an_update():

@@ -209,3 +209,12 @@ def test_synthetic_data_does_not_show_when_the_state_is_printed():
     late_rows(Shown(**QUICK, lr=0.5, switch_back=True), rounds=4, delay=2)
     assert states[-1].sets
     assert "tensor" not in repr(states[-1]) + repr(states[-1].sets)
+
+
+def test_an_own_program_that_reads_values_without_saying_so_is_refused_before_training():
+    class Normalised(fw.LocalSgd):
+        def __call__(self, work, state):
+            work.length(work.weights)
+
+    with pytest.raises(ValueError, match="Normalised reads the values"):
+        fw.simulate(mlp(), clients([9, 9]), method=fw.Method(local=Normalised(), stages=[fw.Inversion()]))

@@ -107,3 +107,9 @@ def test_a_model_with_shortcuts_batch_norm_and_its_own_reshape():
 def test_a_model_with_no_hidden_layer_is_refused():
     with pytest.raises(ValueError, match="restyles hidden layers"):
         fw.simulate(nn.Linear(6, 3), clients([9]), method="stablefdg")
+
+
+def test_layers_whose_first_axis_is_not_the_batch_are_not_restyled():
+    model = Forward(lambda m, x: m.head(m.each(x.T[:, :, None]).mean(0)), each=nn.Linear(1, 4), head=nn.Linear(4, 3))
+    with pytest.raises(ValueError, match="with the batch first"):
+        fw.simulate(model, clients([25]), method="stablefdg")

@@ -146,7 +146,7 @@ def test_a_client_whose_loss_is_not_finite_gives_its_place_to_a_spare_one():
 
 
 def test_a_run_whose_tail_always_diverges_stops():
-    with pytest.raises(fw.TrainingError, match="every client failed"), pytest.warns(fw.ClientWarning):
+    with pytest.raises(fw.TrainingError, match="every client failed that did not rest"), pytest.warns(fw.ClientWarning):
         fw.simulate(mlp(), clients([20] * 6), method=method(local=fw.LocalSgd(lr=1e9)), rounds=5)
 
 

@@ -66,6 +66,14 @@ def test_a_candidate_that_diverges_is_passed_over_unless_all_do():
         fw.leave_one_domain_out(mlp(), clients([30] * 3), method=sgd(1e9), **options)
 
 
+def test_source_domains_keep_drifting():
+    model, still = mlp(), clients([40] * 3)
+    drifting = [fw.Drifting(x, y, -x, rate=40) for x, y in still]
+    found = [fw.leave_one_domain_out(model, each, held_out=np.array([0]), rounds=9) for each in (still, drifting)]
+    first, second = (each.results[0].history["train_loss"] for each in found)
+    assert first[0] == second[0] and second[1] != first[1] and len(found[0].domains) == 1
+
+
 def test_regression_on_data_sets_is_chosen_by_loss():
     class Computed(TensorDataset): ...
 
@@ -82,6 +90,14 @@ def test_regression_on_data_sets_is_chosen_by_loss():
         (clients([9, 1, 9]), {}, "domain 1 needs at least two rows"),
         (domains(), {"held_out": ["skech"]}, "unknown domain 'skech'; the domains are art, photo, sketch"),
         (domains(), {"validation_share": 0}, "validation_share"),
+        (domains(), {"held_out": []}, "is empty"),
+        (domains(), {"eval_clients": 1}, "takes no eval_clients"),
+        (domains(), {"clock": fw.Clock(slowness={1: 9})}, "shifts those indices"),
+        (
+            [*clients([9, 9]), (torch.ones(9, 6), torch.full((9,), 3))],
+            {"held_out": [2], "on_round": pytest.fail},
+            "client 2",
+        ),
         (domains(), {"method": []}, "no method"),
         (domains(), {"round": 3}, "did you mean 'rounds'"),
         (clients([2] * 101), {}, "the most is 100"),

@@ -79,7 +79,8 @@ def run(
     assignments: Assignments = None,
     out: Out = None,
     leave_out: Annotated[
-        str | None, typer.Option(metavar="DOMAIN", help="Test on this client after training on the others; or `each`.")
+        list[str] | None,
+        typer.Option(metavar="DOMAIN", help="Test on this client after training on the others; or `each`. Repeatable."),
     ] = None,
 ) -> None:
     """Train one method, and write a run folder.
@@ -141,7 +142,8 @@ def list_choices() -> None:
 def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":
     from fedweave.runs.reading import read_experiment
 
-    given = {key: context.params[option] for option, key in _KEYS.items() if context.params.get(option) is not None}
+    values = {key: context.params.get(option) for option, key in _KEYS.items()}
+    given = {key: value for key, value in values.items() if value not in (None, (), [])}
     return read_experiment(file, given, assignments or ())
 
 

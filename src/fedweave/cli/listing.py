@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from fedweave.cli.terminal import results
-from fedweave.core.parts import LocalProgram, Rule, Schedule, Stage
+from fedweave.core.local import LocalProgram
+from fedweave.core.parts import Rule, Stage
+from fedweave.core.schedule import Schedule
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.methods.presets import PRESETS

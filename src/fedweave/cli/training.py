@@ -32,6 +32,8 @@ def describe(run: Run) -> None:
     tested = sum(len(rows[1]) for rows in (data.test or {}).values())
     rows = f"{sum(sizes):,} training and {tested:,} test rows of shape {'x'.join(map(str, data.shape))}"
     split = data.partition.kind if data.partition else f"by {experiment.data.client}"
+    if experiment.data.min_rows > 1:
+        split += f", without those under {experiment.data.min_rows:,} rows"
     each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
     tell("Data", f"{experiment.data.path}: {rows}, {len(data.classes)} classes")
@@ -63,7 +65,12 @@ def _conclude(run: Run) -> None:
         tail = f"{last['test_loss_superquantile']:.3f} over the worst {100 * run.experiment.tail:g}% of clients"
         tell("Loss", f"{last['test_loss']:.3f} on average, {tail}")
     if run.result.personal:
-        tell("Personal", f"{len(run.result.personal):,} clients have a model of their own, and are scored on it")
+        scored = (
+            "but the held-out ones are scored on the global one"
+            if run.experiment.data.test_clients
+            else "and are scored on it"
+        )
+        tell("Personal", f"{len(run.result.personal):,} clients have a model of their own, {scored}")
     if "conflict" in history.columns:
         tell("Conflict", f"a step moved against {history.select(pl.col('conflict').mean()).item():.1%} of its clients")
     by_class = {name.removeprefix(CLASS_COLUMN): value for name, value in last.items() if CLASS_COLUMN in name}

@@ -1,6 +1,6 @@
 """One server step: from a batch of updates, through the stages, rule and optimizer, to the next model."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from fedweave.core.conflict import conflict
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
-from fedweave.core.parts import Need, Screen
+from fedweave.core.parts import Need, Screen, paired
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.replay import Replay
 from fedweave.core.updates import Context, Course, Updates
@@ -32,11 +32,11 @@ class Aggregator:
         layers: Mapping[str, slice],
         seed: int,
         replay: Replay | None,
-        has_data: np.ndarray,
+        population: np.ndarray,
         rounds: int | None,
     ) -> None:
         self._pipeline, self._layers, self._seed, self._replay = pipeline, layers, seed, replay
-        self._population, self._rounds = np.flatnonzero(has_data), rounds
+        self._population, self._rounds = population, rounds
 
     def apply(
         self, batch: Sequence[Held], model: Snapshot, version: int, parts: Mapping[str, Any], in_use: Container[int]
@@ -53,7 +53,8 @@ class Aggregator:
             updates = updates.replace(weights=updates.weights.numpy() * np.array([task.factor for task in tasks]))
         for at, stage in enumerate(pipeline.stages):
             if not isinstance(stage, Screen):
-                updates, parts[f"stage {at}"] = stage(updates, parts.get(f"stage {at}"))
+                result = stage(updates, parts.get(f"stage {at}"))
+                updates, parts[f"stage {at}"] = paired(stage, result, Updates)
         if any(lateness := updates.lateness.tolist()):
             discounts = np.array([pipeline.discount(staleness) for staleness in lateness])
             updates = pipeline.schedule.discounted(updates, discounts)
@@ -70,7 +71,7 @@ class Aggregator:
             parts[f"stage {at}"] = stage.after_step(model.weights, weights, parts.get(f"stage {at}"))
         if pipeline.measures_conflict:
             figures |= conflict(sent, model.weights - weights, list(self._layers))
-        return Snapshot(weights, _mean_buffers(model, tasks, reports)), parts, figures | updates.notes
+        return Snapshot(weights, _mean_buffers(model, tasks, reports)), parts, with_notes(figures, updates.notes)
 
     def _updates(self, tasks: list[Task], reports: list[Report], values: list[Tensor], context: Context) -> Updates:
         pipeline, version = self._pipeline, context.version
@@ -93,6 +94,12 @@ class Aggregator:
             return Updates(torch.cat(values) if others else first, weights, **columns)
         summed_with = list(map(pipeline.summing_weight, tasks, reports))
         return Updates.from_sum(sum(others, first), weights, summed_with, **columns)
+
+
+def with_notes(figures: dict[str, Any], notes: Mapping[str, Any], reserved: Iterable[str] = ()) -> dict[str, Any]:
+    if taken := notes.keys() & {*figures, *reserved}:
+        raise ValueError(f"the history already has a column {min(taken)!r}, so a part's note needs another name")
+    return figures | dict(notes)
 
 
 def _mean_buffers(model: Snapshot, tasks: list[Task], reports: list[Report]) -> Mapping[str, Tensor]:

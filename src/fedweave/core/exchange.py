@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fedweave.core.local import Shared
 from fedweave.core.messages import Task
-from fedweave.core.parts import Shared
 from fedweave.core.pipeline import Pipeline
 
 

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from fedweave.core.local import LocalProgram, Upload
 from fedweave.core.messages import Report, Task
-from fedweave.core.parts import LocalProgram, Need, Rule, Schedule, Screen, ServerOptimizer, Stage, Upload
+from fedweave.core.parts import Need, Rule, Screen, ServerOptimizer, Stage
+from fedweave.core.schedule import Schedule
 
 _BEYOND_REPLAY = ("objective", "personal", "brief")
 
@@ -38,6 +40,13 @@ class Pipeline:
         self.rule.check(schedule)
         for stage in self.stages:
             stage.check(schedule, local)
+            if stage.only_weighs and not self.rule.reads_weights:
+                raise ValueError(f"{stage.title} only sets weights, which {self.rule.title} ignores; use another rule")
+            if stage.only_weighs and schedule.most_updates == 1:
+                raise ValueError(
+                    f"{stage.title} only weighs a step's clients against each other, and this schedule "
+                    f"{schedule.title} takes one at a time; use a larger cohort or buffer"
+                )
 
     def needs(self, need: Need) -> bool:
         return need in self.rule.needs or any(need in stage.needs for stage in self.stages)

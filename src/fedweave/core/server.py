@@ -13,10 +13,10 @@ from fedweave.core.aggregation import Aggregator, Held
 from fedweave.core.exchange import gather, screen
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Task
-from fedweave.core.parts import Roster
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.randomness import derive
 from fedweave.core.replay import Replay
+from fedweave.core.schedule import Roster
 
 
 class Failure(NamedTuple):
@@ -86,7 +86,6 @@ class Server:
     ) -> None:
         self.state = state = ServerState(model)
         self._pipeline, self._schedule = pipeline, pipeline.schedule
-        self._aggregator = Aggregator(pipeline, layers, seed, replay, has_data, rounds)
         self._has_data, self._seed = has_data, seed
         self._busy: Counter[int] = Counter()
         self._versions: Counter[int] = Counter()
@@ -94,6 +93,7 @@ class Server:
         self._roster = Roster(
             np.flatnonzero(has_data), slowness, seed, 0, 0, state.in_flight, state.buffered, self._busy
         )
+        self._aggregator = Aggregator(pipeline, layers, seed, replay, self._roster.clients, rounds)
         self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
         self._open = False
         self._failures: list[Failure] = []

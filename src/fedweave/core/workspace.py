@@ -85,7 +85,7 @@ class Workspace(ABC):
 
     @abstractmethod
     def save(self, vector: Vector) -> Tensor:
-        """A copy that outlasts the turn."""
+        """A copy that outlasts the turn. If it is not finite, the turn has diverged, and its state is dropped."""
 
     @abstractmethod
     def buffers(self) -> dict[str, Tensor]:

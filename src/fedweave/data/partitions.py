@@ -2,13 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from fedweave.core.settings import Part
-from fedweave.data.preprocessing import arranged
 
 _MOST_CLIENTS, _ROWS_PER_CLIENT = 100, 60
 _USUAL_MIN_ROWS = 20
@@ -18,10 +17,31 @@ class Partition(Part):
     """Gives each row to one client at most."""
 
     noun, is_open = "partition", False
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[int]:
+        """The clients', once it is fitted."""
+
+    @abstractmethod
+    def fitted(self, rows: int) -> Self:
+        """These settings with their defaults worked out for `rows` rows. Raises if there are too few."""
+
+    @abstractmethod
+    def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Each row's client, or -1 for none."""
+
+    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """The rows as their clients hold them."""
+        return x
+
+
+class Counted(Partition):
+    """Deals to any number of clients."""
+
     clients: int | None = Field(default=None, ge=1, description="Default: 100, or one per 60 rows if that is fewer.")
 
     def fitted(self, rows: int) -> Self:
-        """These settings with their defaults worked out for `rows` rows. Raises if there are too few."""
         clients = self.clients or min(_MOST_CLIENTS, max(rows // _ROWS_PER_CLIENT, 2))
         fitted = self.model_copy(update={"clients": clients})._fill(rows // clients)
         if clients * (each := fitted._rows_needed()) > rows:
@@ -33,7 +53,6 @@ class Partition(Part):
         return fitted
 
     def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Each row's client, or -1 for none."""
         fitted = self.fitted(len(labels))
         assert fitted.clients
         by_label = _grouped(labels, random)
@@ -43,12 +62,7 @@ class Partition(Part):
 
     @property
     def names(self) -> Sequence[int]:
-        """The clients', once it is fitted."""
         return list(range(self.clients or 0))
-
-    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        """The rows as their clients hold them."""
-        return x
 
     def _fill(self, mean_rows: int) -> Self:
         return self
@@ -61,7 +75,7 @@ class Partition(Part):
         """The clients of rows that are sorted by label, where the labels have these counts."""
 
 
-class Iid(Partition):
+class Iid(Counted):
     """Equal shares, drawn at random."""
 
     kind = "iid"
@@ -70,43 +84,7 @@ class Iid(Partition):
         return random.permutation(counts.sum()) % clients
 
 
-class Rotated(Iid):
-    """Equal random shares of the images, each turned by its own angle: the domains of rotated MNIST."""
-
-    kind = "rotated"
-    angles: tuple[Annotated[int, Field(ge=-360, le=360)], ...] = Field(
-        default=(0, 15, 30, 45, 60, 75), min_length=1, description="Degrees anticlockwise. Each is a client's name."
-    )
-
-    @model_validator(mode="after")
-    def _one_client_each(self) -> Self:
-        if len(set(self.angles)) < len(self.angles):
-            raise ValueError(f"each angle names a client, so none may repeat, but they are {list(self.angles)}")
-        return self
-
-    @property
-    def names(self) -> Sequence[int]:
-        return list(self.angles)
-
-    def fitted(self, rows: int) -> Self:
-        if rows < len(self.angles):
-            raise ValueError(f"{len(self.angles)} angles need as many rows, but there are {rows}")
-        return self.model_copy(update={"clients": len(self.angles)})
-
-    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
-        from scipy.ndimage import rotate  # which most runs need not import
-
-        if arranged(x).ndim != 4:
-            raise ValueError(f"the partition rotated needs images, but the rows have shape {x.shape[1:]}")
-        turned, black = np.empty(x.shape, np.result_type(x, np.uint8)), float(np.nanmin(x))
-        for client, angle in enumerate(self.angles):
-            own = arranged(x[owners == client]).astype(np.result_type(x, np.float32))
-            own = rotate(own, angle, (2, 3), reshape=False, order=1, mode="grid-constant", cval=black)
-            arranged(turned)[owners == client] = own if turned.dtype.kind == "f" else own.round()
-        return turned
-
-
-class Shards(Partition):
+class Shards(Counted):
     """The rows are sorted by label and cut into equal shards, of which each client gets a few."""
 
     kind = "shards"
@@ -120,7 +98,7 @@ class Shards(Partition):
         return (random.permutation(shards) % clients)[np.arange(rows) * shards // rows]
 
 
-class Dirichlet(Partition):
+class Dirichlet(Counted):
     """Each label is shared out in proportions drawn from a Dirichlet distribution, so labels and sizes are skewed."""
 
     kind = "dirichlet"
@@ -147,7 +125,7 @@ class Dirichlet(Partition):
         return owners
 
 
-class Mixtures(Partition):
+class Mixtures(Counted):
     """Clients of one size, each with its own Dirichlet mixture of the labels. Rows that are left over go unused."""
 
     kind = "mixtures"

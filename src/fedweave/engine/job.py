@@ -111,7 +111,9 @@ def _with_own_model(job: Job, x: Tensor, y: Tensor, seed: int) -> Job:
     copied = copy_model(job.model)
     hooks = dict(zip(job.view.parameters(copied), job.gradient_hooks, strict=True))
     view = FlatView(model := local.prepare(copied, x.clone()))
-    return replace(job, model=model, view=view, gradient_hooks=[hooks.get(each, []) for each in view.parameters(model)])
+    own_hooks = [hooks.get(each, []) for each in view.parameters(model)]
+    pools = job.pools and Rehearsal(model).keeps_rows_apart(x)
+    return replace(job, model=model, view=view, gradient_hooks=own_hooks, pools=pools)
 
 
 def _target_size(clients: Clients, sample: Tensor) -> float:

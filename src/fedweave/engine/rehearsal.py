@@ -48,6 +48,9 @@ class Rehearsal:
     @torch.no_grad()
     def keeps_rows_apart(self, x: Tensor) -> bool:
         """Whether, in evaluation, a row's output is a row of one tensor, and the same whatever rows are beside it."""
+        for parameter in self.model.parameters():  # a layer that starts at zero would hide all before it
+            if parameter.requires_grad:
+                parameter.add_(torch.randn_like(parameter), alpha=0.01)
         others = 1 - 2 * x if x.is_floating_point() else x.flip(-1)
         try:
             alone, together = (self.model.eval()(rows) for rows in (x.clone(), torch.cat([others[:1], x, others])))
@@ -55,8 +58,8 @@ class Rehearsal:
             return False
         if not (isinstance(alone, Tensor) and alone.shape[:1] == (len(x),) and len(together) == 2 * len(x) + 1):
             return False
-        among = together[1 : 1 + len(x)]
-        return among.shape == alone.shape and float(among.double().dist(alone)) <= 1e-5 * float(alone.double().norm())
+        among, between_rows = together[1 : 1 + len(x)].double(), together.double().diff(dim=0).norm()
+        return among.shape == alone.shape and bool(among.dist(alone) < 1e-4 * between_rows)
 
     def _has_changed(self, name: str, parameter: Tensor, before: Tensor) -> bool:
         same = torch.equal(parameter, before) or torch.equal(parameter.nan_to_num(), before.nan_to_num())

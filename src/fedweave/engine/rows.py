@@ -53,6 +53,13 @@ class DriftingRows(TensorRows):
         replaced = self._order[: int(round(min(self._rate * version, len(self)), 6))]
         return TensorRows(self.x.index_copy(0, replaced, self.later[replaced]), self.y)
 
+    @property
+    def data(self) -> Drifting:
+        return Drifting(self.x, self.y, self.later, self._rate)
+
+    def only(self, rows: np.ndarray) -> "DriftingRows":
+        return DriftingRows(*self.take(rows), self.later[torch.from_numpy(rows)], self._rate)
+
     def pooled(self) -> TensorRows:
         return TensorRows(torch.cat([self.x, self.later]), torch.cat([self.y, self.y]))
 

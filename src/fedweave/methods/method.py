@@ -4,8 +4,10 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Stage, Upload
+from fedweave.core.local import LocalProgram, Upload
+from fedweave.core.parts import Rule, ServerOptimizer, Stage
 from fedweave.core.pipeline import Pipeline
+from fedweave.core.schedule import Schedule
 from fedweave.core.settings import Settings
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.optimizers import ServerSgd

@@ -5,7 +5,7 @@ import math
 import torch
 from pydantic import Field
 
-from fedweave.core.parts import Upload
+from fedweave.core.local import Upload
 from fedweave.core.workspace import Workspace
 
 

@@ -66,14 +66,17 @@ class LeaveOut(Settings):
     @field_validator("domains", mode="before")
     @classmethod
     def _one_name(cls, value: object) -> object:
-        return [value] if isinstance(value, int | str) and value != "each" else value
+        names = [value] if isinstance(value, int | str) else value
+        return (
+            "each" if isinstance(names, list | tuple) and [str(name).lower() for name in names] == ["each"] else names
+        )
 
     @field_validator("grid", mode="before")
     @classmethod
     def _by_dotted_key(cls, value: object) -> object:
         if not isinstance(value, dict):
-            return value
-        for key, values in (grid := flattened(value)).items():
+            return {} if value is None else value
+        for key, values in (grid := {key: values for key, values in value.items() if values is not None}).items():
             if key.partition(".")[0] not in _TUNABLE:
                 raise ValueError(f"only settings under {', '.join(_TUNABLE)} can be chosen this way, not {key}")
             if not (isinstance(values, list) and values):
@@ -105,6 +108,8 @@ class Experiment(RunSettings):
             raise ValueError("leave_out needs domains: name their array with --client, or set partition = rotated")
         if self.leave_out and self.data.test_clients:
             raise ValueError("leave_out and data.test_clients both hold out clients; use one of the two")
+        if self.leave_out and self.data.test_share not in (0, DataSettings().test_share):
+            raise ValueError("under leave_out, data.test_share does not apply; set leave_out.validation_share instead")
         return self
 
 

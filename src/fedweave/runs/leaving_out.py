@@ -31,11 +31,10 @@ class LeavingOut:
         assert experiment.leave_out
         wanted, grid = experiment.leave_out.domains, experiment.leave_out.grid
         choices = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        self.candidates = {
-            _label(each) or experiment.method.preset: with_settings(experiment, each) for each in choices
-        }
+        self.candidates = {_label(each) or experiment.method.preset: _candidate(experiment, each) for each in choices}
         self._rows = owned_rows(experiment)
-        self.domains = domains_to_leave_out(self._rows.owners.names, None if wanted == "each" else wanted)
+        known_as = f"domains of {least:,} rows or more" if (least := experiment.data.min_rows) > 1 else "domains"
+        self.domains = domains_to_leave_out(self._rows.owners.names, None if wanted == "each" else wanted, known_as)
         for candidate in self.candidates:  # refuses now what would otherwise be refused hours from now
             trial = self._without(self.domains[0], candidate)
             simulation_of(trial, *materials(trial, self._rows))
@@ -78,6 +77,13 @@ class LeavingOut:
             folders = [self._folders[key] for key in table.select("domain", "candidate").iter_rows()]
             self.folder.write_csv(file, table.with_columns(pl.Series("folder", folders, pl.String)))
         self.folder.write_summary(status, {"domains": len(outcome.domains), "accuracy": outcome.accuracy})
+
+
+def _candidate(experiment: Experiment, settings: dict[str, object]) -> Experiment:
+    try:
+        return with_settings(experiment, settings)
+    except ValueError as error:
+        raise ValueError(f"leave_out.grid tries {_label(settings)}, but {error}") from None
 
 
 def _label(settings: dict[str, object]) -> str:

@@ -22,7 +22,15 @@ def anchored(table: Table, folder: Path) -> Table:
     for name, (key, word) in FILES.items():
         if isinstance(inner := table.get(name), dict) and isinstance(path := inner.get(key), str) and path:
             table[name] = inner | {key: absolute(path, word, folder)}
+    if isinstance(leave_out := table.get("leave_out"), dict) and isinstance(grid := leave_out.get("grid"), dict):
+        table["leave_out"] = leave_out | {"grid": _with_weights(grid, folder)}
     return table | {name: _with_own_parts(table[name], folder) for name in ("method", "leave_out") if name in table}
+
+
+def _with_weights(grid: Table, folder: Path) -> Table:
+    if not isinstance(paths := grid.get("model.weights"), list):
+        return grid
+    return grid | {"model.weights": [absolute(str(path), IMAGENET, folder) for path in paths]}
 
 
 def _with_own_parts(value: Any, folder: Path) -> Any:

@@ -16,7 +16,7 @@ from fedweave.methods.schedules.sync import Sync
 from fedweave.runs.experiment import Experiment, with_kinds
 from fedweave.runs.explaining import explain
 from fedweave.runs.paths import anchored
-from fedweave.runs.tables import FAMILIES, Table, differences, merged
+from fedweave.runs.tables import FAMILIES, Table, differences, flattened, merged
 
 _LARGEST_FILE = 1 << 20
 _DEEPEST = 16
@@ -129,6 +129,8 @@ def _tidied(value: Any, depth: int = 0) -> Any:
         elif (depth, key) == (0, "leave_out") and isinstance(item, int | list):
             item = {inner_key: item}
         table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)
+        if (depth, key) == (1, "grid") and isinstance(item, dict):  # nested, `method` would replace `method.local.lr`
+            table[key] = flattened(table[key])
     return table
 
 
@@ -139,6 +141,10 @@ def _over_file(table: Table, given: Table) -> Table:
         table.pop("partition", None)
     if given.get("partition") and isinstance(table.get("data"), dict):
         table["data"].pop("client", None)
+    if isinstance(leave_out := table.get("leave_out"), dict) and isinstance(grid := leave_out.get("grid"), dict):
+        fixed = flattened(given).keys()
+        free = {key: values for key, values in grid.items() if not fixed & flattened(_tidied(_nested(key, ""))).keys()}
+        table["leave_out"] = leave_out | {"grid": free}
     old, new = table.get("method"), given.get("method")
     if isinstance(old, dict) and isinstance(new, dict) and "preset" in new:
         before = str(old.get("preset", DEFAULT_PRESET)).lower()

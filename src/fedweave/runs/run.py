@@ -5,11 +5,12 @@ from pathlib import Path
 
 from torch import nn
 
+from fedweave.core.errors import TrainingError
 from fedweave.data.federation import Federation, Owned, deal, federate
 from fedweave.models.architecture import Problem
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
-from fedweave.runs.paths import FILES, absolute
+from fedweave.runs.paths import FILES, absolute, anchored
 from fedweave.runs.stopping import Stopping
 from fedweave.runtimes.leave_out import domains_to_leave_out
 from fedweave.runtimes.simulator import Result, Round, Simulation
@@ -40,6 +41,9 @@ def with_absolute_paths(experiment: Experiment) -> Experiment:
     for name, (key, word) in FILES.items():
         if path := getattr(settings := getattr(experiment, name), key, None):
             changes[name] = settings.model_copy(update={key: absolute(path, word, Path())})
+    if leave_out := experiment.leave_out:
+        grid = anchored({"leave_out": {"grid": leave_out.grid}}, Path())["leave_out"]
+        changes["leave_out"] = leave_out.model_copy(update=grid)
     return experiment.model_copy(update=changes)
 
 
@@ -69,6 +73,8 @@ class Run:
             try:
                 self.simulation.run(on_round)
                 status = "finished"
+            except ValueError as error:  # from a part; it is too late to be a refusal
+                raise TrainingError(f"round {len(self.simulation.history) + 1}: {error}") from error
             except KeyboardInterrupt:
                 status = "interrupted"
                 raise

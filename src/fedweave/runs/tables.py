@@ -4,7 +4,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from fedweave.core.parts import LocalProgram, Rule, Schedule, ServerOptimizer, Stage, Upload
+from fedweave.core.local import LocalProgram, Upload
+from fedweave.core.parts import Rule, ServerOptimizer, Stage
+from fedweave.core.schedule import Schedule
 from fedweave.core.settings import Part
 from fedweave.data.partitions import Partition
 from fedweave.models.architecture import Architecture

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -102,18 +103,18 @@ def score_once(model: nn.Module, test: Mapping[Any, ClientData], loss: Loss | No
         return Evaluation(engine, job.test, (), RunSettings(rounds=1, seed=settings.seed))(job.view.read(model), 1)
 
 
-def domains_to_leave_out(names: Sequence[Any], wanted: Sequence[object] | None) -> list[Any]:
+def domains_to_leave_out(names: Sequence[Any], wanted: Iterable[object] | None, known_as: str = "domains") -> list[Any]:
     if len(names) < 2:
         raise ValueError(f"leaving one domain out needs at least two, but the data has {len(names)}")
-    chosen = (
-        list(dict.fromkeys(names[position("domain", each, names, "domains")] for each in wanted)) if wanted else names
-    )
+    chosen = names if wanted is None else [names[position("domain", each, names, known_as)] for each in wanted]
+    if not (chosen := list(dict.fromkeys(chosen))):
+        raise ValueError("the list of domains to leave out is empty")
     if len(chosen) > _MOST_DOMAINS:
         raise ValueError(
             f"leaving out each of {len(chosen):,} domains takes as many runs, and the most is {_MOST_DOMAINS}; "
             "name some, or hold out a share of the clients with data.test_clients"
         )
-    return list(chosen)
+    return chosen
 
 
 def leave_one_domain_out(
@@ -141,7 +142,10 @@ def leave_one_domain_out(
         raise ValueError(f"validation_share must lie between 0 and 1, not {validation_share}")
     run, candidates = RunSettings(**settings), _candidates(method)
     named = dict(domains) if isinstance(domains, Mapping) else dict(enumerate(domains))
-    chosen = domains_to_leave_out(list(named), [held_out] if isinstance(held_out, str | int) else held_out)
+    chosen = domains_to_leave_out(list(named), [held_out] if isinstance(held_out, str | Integral) else held_out)
+    prepare_job(
+        model, Method().pipeline(), named, None, loss
+    )  # a misfit in a held-out domain shows now, not at the end
     halves, study = _halves(model, named, validation_share, run.seed), Study(run, loss)
 
     def attempt(domain: Any, candidate: str) -> Trial:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from fedweave.core.flat import Snapshot
-from fedweave.core.parts import Upload
+from fedweave.core.local import Upload
 from fedweave.core.server import Failure
 from fedweave.engine.clients import Clients
 from fedweave.methods.stages.superquantile import superquantile

@@ -22,7 +22,8 @@ def warn(message: str) -> None:
 
 
 class Setbacks:
-    def __init__(self, train: Clients, state: ServerState) -> None:
+    def __init__(self, train: Clients, state: ServerState, screened: bool) -> None:
+        self._everyone = "every client failed that did not rest" if screened else "every client failed"
         self.failures: list[Failure] = []
         self.updates: Counter[int] = Counter()
         """By client, those that were used."""
@@ -64,7 +65,7 @@ class Setbacks:
             or sum("diverged" in failure.reason for failure in failing) >= _MOST_DIVERGED
             or sum(failure.client in self.updates for failure in failing) >= _MOST_PROVEN
         ):
-            raise self._stop(round_, "every client failed")
+            raise self._stop(round_, self._everyone)
         nobody_else = len(failing) + sum(len(held.tasks) for held in self._state.held) >= self._population
         if self._refills >= (_TRIES_TO_FILL if nobody_else else _MOST_REFILLS):
             raise self._stop(round_, "the buffer cannot fill, since only failing clients return")
@@ -75,7 +76,7 @@ class Setbacks:
         self._all_lost, self._refills = self._all_lost + step.lost, 0
         if is_last and not self.updates:
             if self._failing:
-                raise self._stop(step.round, "every client failed")
+                raise self._stop(step.round, self._everyone)
             cause = "every trip dropped out or timed out" if self._all_lost else "the delays outlast the run"
             raise TrainingError(f"round {step.round}: no update has arrived, since {cause}")
         for cause in self._causes(step.failures):

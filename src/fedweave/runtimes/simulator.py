@@ -11,6 +11,7 @@ import polars as pl
 import torch
 from torch import nn
 
+from fedweave.core.aggregation import with_notes
 from fedweave.core.conflict import LAYER_COLUMN
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
@@ -26,7 +27,7 @@ from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.runtimes.clock import Clock
 from fedweave.runtimes.evaluation import CLASS_COLUMN, Evaluation
-from fedweave.runtimes.metrics import Scored, client_table, merit, trip_bytes
+from fedweave.runtimes.metrics import METRICS, Scored, client_table, merit, trip_bytes
 from fedweave.runtimes.personal import PersonalModels, states_by_test_client, trained_copy
 from fedweave.runtimes.setbacks import Setbacks, warn
 from fedweave.runtimes.settings import RunSettings
@@ -117,6 +118,13 @@ def method_of(method: Method | str) -> Method:
     return preset(method) if isinstance(method, str) else method
 
 
+def _check_for_leaving_out(settings: RunSettings, method: Method) -> None:
+    if settings.eval_clients:
+        raise ValueError("rounds are compared on all source domains, so leaving a domain out takes no eval_clients")
+    if settings.clock.slowness or getattr(method.schedule, "delays", None):
+        raise ValueError("slowness and delays name clients by index, and leaving a domain out shifts those indices")
+
+
 class _Kept(NamedTuple):
     """What the result is made of."""
 
@@ -146,6 +154,8 @@ class Simulation:
         """
         if settings.target_accuracy and test is None:
             raise ValueError("target_accuracy needs test data")
+        if validates:
+            _check_for_leaving_out(settings, method_of(method))
         self._settings, self.workers = settings, settings.workers or available_cores()
         with _plain_torch(), use_cores(1):
             pipeline = method_of(method).pipeline(settings.measure_conflict)
@@ -159,7 +169,7 @@ class Simulation:
         self._server = Server(job.pipeline, first, job.view.layers, *population, replay, settings.rounds)
         self._kept, self._validates = _Kept(0, first, None), validates
         self._timeline = Timeline(settings.clock, self._slowness, settings.seed)
-        self._setbacks = Setbacks(job.train, self._server.state)
+        self._setbacks = Setbacks(job.train, self._server.state, bool(job.pipeline.screens))
         self._states = {} if validates else self._server.state.clients
         self._evaluation = job.test and Evaluation(
             self._engine, job.test, classes, settings, states_by_test_client(job, self._states)
@@ -210,7 +220,8 @@ class Simulation:
         self._timeline.after_step(step.round, server.state.in_flight)
         self._setbacks.stepped(step, step.round == self._settings.rounds)
         tested = self._evaluation(server.state.model, step.round) if self._evaluation else {}
-        return {"round": step.round, "seconds": time.perf_counter() - start} | tested | self._figures(step)
+        row = {"round": step.round, "seconds": time.perf_counter() - start} | tested | self._figures(step)
+        return with_notes(row, step.figures, METRICS)
 
     def _fill_buffer(self) -> None:
         """Until the server is ready, and has heard whatever it asks of the step's clients."""
@@ -243,7 +254,7 @@ class Simulation:
             "bytes_sent": state.trips * down + state.uploads * up + state.extra_bytes,
             "staleness": sum(staleness) / len(staleness) if staleness else None,
             "staleness_max": max(staleness, default=None),
-        } | step.figures
+        }
 
 
 @contextmanager

@@ -19,7 +19,8 @@ from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
 from fedweave.engine.rows import Rows, TensorRows
 from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
-from fedweave.engine.worker import LENGTH, TURN_COLUMNS, Worker
+from fedweave.engine.worker import Worker
+from fedweave.engine.workspace import LENGTH, TURN_COLUMNS
 
 _SEED_STRIDE = 0x2545F4914F6CDD1D  # keeps the passes' streams of dropout draws far apart
 _SEED_MASK = 2**63 - 1

@@ -16,7 +16,8 @@ from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.job import Job
 from fedweave.engine.rows import Rows
 from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
-from fedweave.engine.worker import LENGTH, Worker
+from fedweave.engine.worker import Worker
+from fedweave.engine.workspace import LENGTH
 
 
 class GeneralWorker(Worker):

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from fedweave.core.parts import LocalProgram
+from fedweave.core.local import LocalProgram
 from fedweave.core.randomness import generator
 from fedweave.core.workspace import Batch, Vector, Workspace, cut_into_batches
 

@@ -1,13 +1,12 @@
 """Finding the layers of a user's model that a local program works on."""
 
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from fedweave.core.errors import unknown
 from fedweave.core.flat import copy_model
@@ -30,31 +29,40 @@ def require_modules(model: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
 
 @torch.no_grad()
 def layers_of(model: nn.Module, x: Tensor) -> list[Layer]:
-    """The submodules that run exactly once on `x` and return a tensor, in the order in which they finish."""
+    """The submodules that run once on a batch and return a tensor of its rows, in the order in which they finish."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ValueError("this method works on the model's layers; pass the model as it was before scripting")
-    ran, copied, modules = list[Layer](), copy_model(model, share_frozen=True), dict(model.named_modules())
+    ran: dict[str, list[tuple[int, ...]]] = {}
+    copied, modules, sizes = copy_model(model, share_frozen=True), dict(model.named_modules()), [2, 3]
 
     def note(name: str, _: nn.Module, __: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            ran.append(Layer(name, modules[name], tuple(output.shape[1:])))
+        if isinstance(output, Tensor) and output.ndim:
+            ran.setdefault(name, []).append(tuple(output.shape))
 
-    with ExitStack() as hooks:
-        for name, module in copied.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        copied.train()(x.clone())
-    runs = Counter(layer.name for layer in ran)
-    return [layer for layer in ran if runs[layer.name] == 1]
+    for name, module in copied.named_modules():
+        module.register_forward_hook(partial(note, name))
+    for rows in sizes:
+        copied.train()(x[torch.arange(rows) % len(x)])
+    once = {name: shapes[0][1:] for name, shapes in ran.items() if [shape[0] for shape in shapes] == sizes}
+    return [Layer(name, modules[name], shape) for name, shape in once.items()]
 
 
 def classifier_of(model: nn.Module, x: Tensor, named: str | None, method: str) -> str:
-    """The name of the last `Linear` to run, unless the user has named one."""
+    """The name of the last `Linear` that the output depends on, unless the user has named one."""
     require_modules(model, [named] if named else [])
     linear = [layer.name for layer in layers_of(model, x) if isinstance(layer.module, nn.Linear)]
-    if not linear or (named and named not in linear):
+    fitting = (name for name in reversed(linear) if named in (None, name) and _feeds_output(model, name, x))
+    if (found := next(fitting, None)) is None:
         problem = f"{named!r} is not one" if named else "the model has none"
-        raise ValueError(f"{method} needs a Linear layer that runs once, as the classifier, and {problem}")
-    return named or linear[-1]
+        raise ValueError(f"{method} needs a Linear layer that runs once and leads to the output, and {problem}")
+    return found
+
+
+@torch.no_grad()
+def _feeds_output(model: nn.Module, name: str, x: Tensor) -> bool:
+    copied = copy_model(model, share_frozen=True)
+    copied.get_submodule(name).register_forward_hook(lambda _, __, output: output * torch.nan)
+    return any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in tree_leaves(copied.train()(x.clone())))
 
 
 def require_labels(model: nn.Module, x: Tensor, y: Tensor, classifier: str, method: str) -> None:

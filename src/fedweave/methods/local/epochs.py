@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from fedweave.core.parts import LocalProgram
+from fedweave.core.local import LocalProgram
 from fedweave.core.workspace import Batch, Vector, Workspace
 
 

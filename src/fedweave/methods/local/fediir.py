@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedweave.core.local import Shared
 from fedweave.core.messages import Task
-from fedweave.core.parts import Shared
 from fedweave.core.workspace import Workspace
 from fedweave.methods.local.anatomy import classifier_of
 from fedweave.methods.local.sgd import LocalSgd
@@ -29,7 +29,7 @@ class FedIir(LocalSgd):
 
     def answer(self, work: Workspace, model: nn.Module) -> Tensor:
         """The classifier's gradient over all the client's rows."""
-        total, rows = torch.zeros(()), 0
+        total, rows = torch.zeros(1, dtype=work.view.dtype), 0  # which is wider than a bfloat16 gradient
         for batch in work.batches(None if self.batch_size == "full" else self.batch_size):
             x, y = work.take(batch)
             total, rows = total + batch.size * self._gradient(work.loss(model(x), y), model, False), rows + batch.size

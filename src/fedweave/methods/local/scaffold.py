@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from fedweave.core.local import Shared, Upload
 from fedweave.core.messages import Task
-from fedweave.core.parts import Schedule, Shared, Upload
+from fedweave.core.schedule import Schedule
 from fedweave.core.workspace import Batch, Vector, Workspace
 from fedweave.methods.local.sgd import LocalSgd
 

@@ -1,6 +1,7 @@
 """The coordinate-wise trimmed mean and median: Yin et al., arXiv 1803.01498."""
 
 import math
+import warnings
 from abc import abstractmethod
 from typing import Any
 
@@ -10,7 +11,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedweave.core.linalg import by_columns
-from fedweave.core.parts import Rule, Schedule
+from fedweave.core.parts import Rule
+from fedweave.core.schedule import Schedule
 from fedweave.core.updates import Updates
 
 _FEWEST = 3
@@ -18,6 +20,8 @@ _FEWEST = 3
 
 class Trimming(Rule):
     """Every client counts the same, since a bad one may also claim any size."""
+
+    reads_weights = False
 
     @abstractmethod
     def trimmed(self, rows: int) -> int:
@@ -32,6 +36,8 @@ class Trimming(Rule):
 
     def direction(self, updates: Updates, state: Any) -> tuple[Tensor, Any]:
         matrix, rows = updates.matrix.numpy(), len(updates)
+        if rows < _FEWEST:
+            warnings.warn(f"a step has under {_FEWEST} updates, so {self.title} cannot outvote a bad one", stacklevel=2)
         cut = min(self.trimmed(rows), (rows - 1) // 2)
 
         def middle(_: int, columns: slice) -> np.ndarray:

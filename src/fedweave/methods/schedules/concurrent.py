@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from fedweave.core.messages import Task
-from fedweave.core.parts import Roster, Schedule
+from fedweave.core.schedule import Roster, Schedule
 from fedweave.methods.staleness import polynomial
 
 _DRAWN_AHEAD = 1024  # making a generator for every trip would cost a small model a tenth of its time

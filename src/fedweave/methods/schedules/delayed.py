@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from fedweave.core.parts import Roster, Schedule
+from fedweave.core.schedule import Roster, Schedule
 from fedweave.core.settings import by_client
 
 _LONGEST = 10**9

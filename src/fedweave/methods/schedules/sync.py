@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field
 
-from fedweave.core.parts import Roster, Schedule
+from fedweave.core.schedule import Roster, Schedule
 
 
 class Sync(Schedule):

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedweave.core.messages import Task
-from fedweave.core.parts import Roster, Schedule
+from fedweave.core.schedule import Roster, Schedule
 from fedweave.core.updates import Updates
 from fedweave.methods.schedules.sync import draw_cohort
 

@@ -10,7 +10,7 @@ from fedweave.core.updates import Updates
 class Afl(Stage):
     """AFL: weights over all clients, which climb toward the mix that has the highest loss. They are the state."""
 
-    kind = "afl"
+    kind, only_weighs = "afl", True
     needs = Need.ROWS | Need.LOSSES
     lr: float = Field(default=0.01, ge=0, description="Each participant's weight grows by this times its loss.")
 

@@ -13,7 +13,7 @@ Memory = tuple[np.ndarray, np.ndarray]
 class FedGa(Stage):
     """FedGA: weight moves to the clients for which the global model falls furthest behind their own last one."""
 
-    kind = "fedga"
+    kind, only_weighs = "fedga", True
     step: float = Field(default=0.2, ge=0, description="The largest change to a weight, relative to the mean weight.")
     validation_share: float = Field(
         default=0.1, gt=0, lt=1, description="The share of each client's training rows that measures the gap."

@@ -4,7 +4,9 @@ from typing import Any
 
 from pydantic import Field
 
-from fedweave.core.parts import LocalProgram, Need, Schedule, Stage
+from fedweave.core.local import LocalProgram
+from fedweave.core.parts import Need, Stage
+from fedweave.core.schedule import Schedule
 from fedweave.core.updates import Updates
 
 _LEAST_LOSS = 1e-10  # a loss of zero has no negative power

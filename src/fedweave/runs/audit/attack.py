@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ def attack(
     model: nn.Module, clients: Sequence[tuple[Tensor, Tensor]], method: Method, version: int, iterations: int, seed: int
 ) -> list[Recovered]:
     """Each client trains `model` as the method says. One whose update is unusable is left out."""
-    pipeline = Method(local=method.local, upload=method.upload, stages=(Inversion(),)).pipeline()
+    pipeline = replace(Method(local=method.local, upload=method.upload).pipeline(), stages=(Inversion(),))
     job = prepare_job(model, pipeline, list(clients), None, None)
     replay, start = ModelReplay(job), job.view.read(job.model)
     tasks = [Task(client, client, version, start, derive(seed, "audit", client)) for client in range(len(clients))]

@@ -10,7 +10,7 @@ import polars as pl
 from torch import Tensor, nn
 
 from fedweave.core.cores import available_cores, use_cores
-from fedweave.core.parts import Upload
+from fedweave.core.local import Upload
 from fedweave.core.randomness import generator
 from fedweave.engine.rows import TensorRows, read_rows
 from fedweave.methods.sparsify import Sparsify

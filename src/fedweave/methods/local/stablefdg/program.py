@@ -11,8 +11,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from fedweave.core.local import Shared
 from fedweave.core.messages import Task
-from fedweave.core.parts import Shared
 from fedweave.core.randomness import generator
 from fedweave.core.workspace import Workspace
 from fedweave.methods.local.anatomy import Layer, classifier_of, layers_of, require_labels, require_modules
@@ -40,10 +40,13 @@ class StableFdg(LocalSgd):
     def fitted(self, model: nn.Module, x: Tensor, y: Tensor) -> Self:
         classifier, layers = classifier_of(model, x, None, self.kind), layers_of(model, x)
         require_labels(model, x, y, classifier, self.kind)
-        chosen = require_modules(model, self.stages or _usual_stages(layers))
+        before = layers[: [layer.name for layer in layers].index(classifier) + 1]
+        chosen = require_modules(model, self.stages or _usual_stages(before))
         stages = tuple(layer.name for layer in layers if layer.name in chosen and layer.shape)
         if not stages or len(stages) < len(set(chosen)):
-            raise ValueError("stablefdg restyles hidden layers, which must each run once and return a tensor")
+            raise ValueError(
+                "stablefdg restyles hidden layers, which must each run once and return a tensor with the batch first"
+            )
         return self.model_copy(update={"stages": stages})
 
     def prepare(self, model: nn.Module, x: Tensor) -> nn.Module:

@@ -1,0 +1,51 @@
+"""Domains made by turning images."""
+
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedweave.data.partitions import Iid, Partition
+from fedweave.data.preprocessing import arranged
+
+
+class Rotated(Partition):
+    """Equal random shares of the images, each turned by its own angle: the domains of rotated MNIST."""
+
+    kind = "rotated"
+    angles: tuple[Annotated[int, Field(ge=-360, le=360)], ...] = Field(
+        default=(0, 15, 30, 45, 60, 75),
+        min_length=1,
+        description="Whole degrees, anticlockwise. Each is a client's name.",
+    )
+
+    @model_validator(mode="after")
+    def _one_client_each(self) -> Self:
+        if len(set(self.angles)) < len(self.angles):
+            raise ValueError(f"each angle names a client, so none may repeat, but they are {list(self.angles)}")
+        return self
+
+    @property
+    def names(self) -> Sequence[int]:
+        return list(self.angles)
+
+    def fitted(self, rows: int) -> Self:
+        if rows < len(self.angles):
+            raise ValueError(f"{len(self.angles)} angles need as many rows, but there are {rows}")
+        return self
+
+    def __call__(self, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        return Iid(clients=len(self.angles))(labels, random)
+
+    def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        from scipy.ndimage import rotate  # which most runs need not import
+
+        if arranged(x).ndim != 4:
+            raise ValueError(f"the partition rotated needs images, but the rows have shape {x.shape[1:]}")
+        turned, black = np.empty(x.shape, np.result_type(x, np.uint8)), float(np.nanmin(x))
+        for client, angle in enumerate(self.angles):
+            own = arranged(x[owners == client]).astype(np.result_type(x, np.float32))
+            own = rotate(own, angle, (2, 3), reshape=False, order=1, mode="grid-constant", cval=black)
+            arranged(turned)[owners == client] = own if turned.dtype.kind == "f" else own.round()
+        return turned
