@@ -104,12 +104,14 @@ def test_a_model_with_shortcuts_batch_norm_and_its_own_reshape():
     assert_close(result.model.eval()(train[0][0]).exp().sum(1), torch.ones(21))
 
 
-def test_a_model_with_no_hidden_layer_is_refused():
-    with pytest.raises(ValueError, match="restyles hidden layers"):
-        fw.simulate(nn.Linear(6, 3), clients([9]), method="stablefdg")
+def test_a_model_with_no_hidden_layer_trains_as_under_fedavg_with_a_warning():
+    model, train = nn.Linear(6, 3), clients([9, 30])
+    with pytest.warns(UserWarning, match="restyles none"):
+        found = fw.simulate(model, train, method="stablefdg", rounds=2)
+    assert_close(flat(found.model), flat(fw.simulate(model, train, method="fedavg", rounds=2).model))
 
 
 def test_layers_whose_first_axis_is_not_the_batch_are_not_restyled():
     model = Forward(lambda m, x: m.head(m.each(x.T[:, :, None]).mean(0)), each=nn.Linear(1, 4), head=nn.Linear(4, 3))
-    with pytest.raises(ValueError, match="with the batch first"):
-        fw.simulate(model, clients([25]), method="stablefdg")
+    with pytest.raises(ValueError, match="cannot restyle 'each'"):
+        fw.simulate(model, clients([25]), method=fw.Method(local=fw.StableFdg(stages=["each"])))

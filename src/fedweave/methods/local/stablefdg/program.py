@@ -1,5 +1,6 @@
 """StableFDG's local program."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -43,9 +44,11 @@ class StableFdg(LocalSgd):
         before = layers[: [layer.name for layer in layers].index(classifier) + 1]
         chosen = require_modules(model, self.stages or _usual_stages(before))
         stages = tuple(layer.name for layer in layers if layer.name in chosen and layer.shape)
-        if not stages or len(stages) < len(set(chosen)):
-            raise ValueError(
-                "stablefdg restyles hidden layers, which must each run once and return a tensor with the batch first"
+        if unfit := sorted(set(chosen) - set(stages)):
+            raise ValueError(f"stablefdg cannot restyle {unfit[0]!r}: it must run once, and return the batch's rows")
+        if not stages:
+            warnings.warn(
+                "the model has no hidden layer with the batch first, so stablefdg restyles none", stacklevel=2
             )
         return self.model_copy(update={"stages": stages})
 
@@ -63,8 +66,10 @@ class StableFdg(LocalSgd):
         return attentive.train(model.training)
 
     @torch.no_grad()
-    def answer(self, work: Workspace, model: nn.Module) -> Tensor:
+    def answer(self, work: Workspace, model: nn.Module) -> Tensor | None:
         """A summary of the client's styles after the first stage."""
+        if not self.stages:
+            return None
         found: list[Tensor] = []
         with self._stages(model)[0].register_forward_hook(lambda _, __, output: found.append(styles.style_of(output))):
             for batch in work.batches(None if self.batch_size == "full" else self.batch_size):
@@ -74,7 +79,8 @@ class StableFdg(LocalSgd):
     def gather(self, shared: Shared, state: Any) -> dict[int, Tensor]:
         return shared.without_wild()
 
-    def brief(self, task: Task, state: Mapping[int, Tensor]) -> Tensor | None:
+    def brief(self, task: Task, state: Mapping[int, Tensor] | None) -> Tensor | None:
+        state = state or {}
         others = [client for client in state if client != task.client]
         return state[others[generator(task.seed, "style").integers(len(others))]] if others else None
 
