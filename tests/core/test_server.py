@@ -6,7 +6,7 @@ import torch
 
 import fedweave as fw
 from fedweave.core.flat import Snapshot
-from fedweave.core.messages import Delivery, Report
+from fedweave.core.messages import Answer, Delivery, Report
 from fedweave.core.server import Server
 
 
@@ -84,3 +84,21 @@ def test_a_step_that_would_ruin_the_model_is_not_taken():
     with pytest.raises(fw.TrainingError, match=r"round 1.*non-finite"):
         hub.step()
     assert hub.state.model.weights.tolist() == [0.0, 0.0]
+
+
+def test_answers_are_heard_once_and_only_the_tail_is_awaited():
+    machine = server(sizes=(10,) * 4, stages=[fw.Superquantile()])
+    tasks = machine.dispatch()
+    with pytest.raises(ValueError, match="has not arrived"):
+        machine.hear([Answer(tasks[0].number)])
+    for task in tasks:
+        machine.arrive(task.number)
+    answers = [
+        Answer(task.number, rows=10, loss=loss) for task, loss in zip(machine.unasked, (3, 1, 2, 4), strict=True)
+    ]
+    with pytest.raises(ValueError, match="already answered"):
+        machine.hear([*answers, answers[0]])
+    machine.hear(answers)
+    machine.brief()
+    assert not machine.unasked
+    assert [(task.client, task.factor) for task in machine.awaited] == [(0, 2), (3, 2)]

@@ -141,11 +141,9 @@ class Server:
 
     def hear(self, answers: Sequence[Answer]) -> list[Failure]:
         """Take arrived tasks' answers."""
-        state, failures = self.state, []
-        numbers = [answer.number for answer in answers]
-        if len(set(numbers)) < len(numbers) or any(
-            n not in state.buffered or state.buffered[n].answer for n in numbers
-        ):
+        state, failures, numbers = self.state, [], [answer.number for answer in answers]
+        silent = {number for number, task in state.buffered.items() if task.answer is None}
+        if len(silent.intersection(numbers)) < len(numbers):
             raise ValueError(f"tasks {numbers} include one that has not arrived or has already answered")
         for answer in answers:
             state.extra_bytes += _bytes(answer.content)

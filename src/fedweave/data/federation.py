@@ -114,16 +114,10 @@ def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed
     sizes = np.bincount(owners.codes[owners.codes >= 0], minlength=len(owners.names))
     if not (large := sizes >= data.min_rows).any():
         raise ValueError(f"data.min_rows is {data.min_rows:,}, but the largest client has {sizes.max():,} rows")
-    owners = Categories(
-        np.append(np.where(large, large.cumsum() - 1, -1), -1)[owners.codes], [*compress(owners.names, large)]
-    )
-    if not (used := owners.codes >= 0).all():
-        x, labels, owners = (
-            x[used],
-            labels._replace(codes=labels.codes[used]),
-            owners._replace(codes=owners.codes[used]),
-        )
-    return Owned(x, labels, owners, partition)
+    if not (used := (owners.codes >= 0) & large[owners.codes]).all():
+        x, labels = x[used], labels._replace(codes=labels.codes[used])
+    renumbered = (large.cumsum() - 1)[owners.codes[used]]
+    return Owned(x, labels, Categories(renumbered, list(compress(owners.names, large))), partition)
 
 
 def federate(
@@ -137,10 +131,8 @@ def federate(
     """The client `left_out` neither trains nor tests, and has no part in the preprocessing."""
     x, labels, owners, partition = rows
     sizes = np.bincount(owners.codes)
-    tested, ranks = (
-        _test_rows(sizes, owners.names, data, seed),
-        random_ranks(owners.codes, generator(seed, "test split")),
-    )
+    tested = _test_rows(sizes, owners.names, data, seed)
+    ranks = random_ranks(owners.codes, generator(seed, "test split"))
     if left_out is not None:
         at = owners.names.index(left_out)
         tested[at] = sizes[at]

@@ -46,7 +46,7 @@ def _download() -> Path:
 
     try:
         return Path(hf_hub_download(_REPOSITORY, _FILE))
-    except OSError as error:
+    except Exception as error:  # a connection that breaks raises its HTTP library's own errors
         raise OSError(
             f"cannot get {_REPOSITORY} from Hugging Face; set model.weights to a copy of its {_FILE}. {error}"
         ) from error

@@ -143,9 +143,7 @@ def leave_one_domain_out(
     run, candidates = RunSettings(**settings), _candidates(method)
     named = dict(domains) if isinstance(domains, Mapping) else dict(enumerate(domains))
     chosen = domains_to_leave_out(list(named), [held_out] if isinstance(held_out, str | Integral) else held_out)
-    prepare_job(
-        model, Method().pipeline(), named, None, loss
-    )  # a misfit in a held-out domain shows now, not at the end
+    prepare_job(model, Method().pipeline(), named, None, loss)  # refuses now what would fail only when scored
     halves, study = _halves(model, named, validation_share, run.seed), Study(run, loss)
 
     def attempt(domain: Any, candidate: str) -> Trial:

@@ -186,11 +186,7 @@ class Simulation:
             while not self._is_over():
                 row = self._round()
                 self.history.append(row)
-                if not (
-                    self._validates and self._kept.round and merit(row) < merit(self.history[self._kept.round - 1])
-                ):
-                    scored = self._evaluation.latest if self._evaluation else None
-                    self._kept = _Kept(row["round"], self._server.state.model, scored)
+                self._keep(row)
                 if on_round:
                     on_round(dict(row))
 
@@ -205,6 +201,13 @@ class Simulation:
         model, personal = trained_copy(job, kept.model), PersonalModels(job, kept.model, self._states)
         unfinished = len(state.in_flight) + len(state.buffered)
         return Result(model, history, clients, failures, self.engine, unfinished, personal, kept.round)
+
+    def _keep(self, row: Round) -> None:
+        if self._validates and self._kept.round and merit(row) < merit(self.history[self._kept.round - 1]):
+            return
+        self._kept = _Kept(
+            row["round"], self._server.state.model, self._evaluation.latest if self._evaluation else None
+        )
 
     def _is_over(self) -> bool:
         accuracy = self.history[-1].get("accuracy") if self.history else None
