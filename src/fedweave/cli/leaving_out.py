@@ -37,12 +37,14 @@ def leave_out_and_show(experiment: Experiment, folder: Path | None) -> None:
 
 
 def _conclude(study: LeavingOut) -> None:
-    chose = len(study.candidates) > 1
     rows = [
-        [printable(domain), *[printable(candidate)] * chose, str(round_), f"{validation:.3f}", f"{accuracy:.3f}"]
-        for domain, candidate, round_, validation, _, accuracy, _ in study.outcome.domains.iter_rows()
+        [printable(domain), str(round_), f"{validation:.3f}", f"{accuracy:.3f}"]
+        for domain, _, round_, validation, _, accuracy, _ in study.outcome.domains.iter_rows()
     ]
     if len(rows) > 1:
-        rows.append(["mean", *[""] * (2 + chose), f"{study.outcome.accuracy:.3f}"])
-    show_figures("Held-out domain", [*["Chosen"] * chose, "Round", "Source accuracy", "Unseen accuracy"], rows)
+        rows.append(["mean", "", "", f"{study.outcome.accuracy:.3f}"])
+    show_figures("Held-out domain", ["Round", "Source accuracy", "Unseen accuracy"], rows)
+    if len(study.candidates) > 1:
+        for domain, candidate in study.outcome.domains.select("domain", "candidate").iter_rows():
+            tell("Chosen", f"without {domain}: {candidate}")
     tell("Saved", study.folder.path)
