@@ -110,7 +110,9 @@ def test_test_clients_that_cannot_be_paired_are_not_given_a_strangers_model():
 
 def test_scaffold_with_some_clients_absent(engine):
     model, train, watch = mlp(), clients(SIZES), Watch()
-    method = fw.Method(schedule=fw.Sync(cohort=2), local=fw.Scaffold(batch_size="full", epochs=3), stages=[watch])
+    method = fw.Method(
+        schedule=fw.Sync(cohort=2), local=fw.Scaffold(lr=0.05, batch_size="full", epochs=3), stages=[watch]
+    )
     result = fw.simulate(model, train, method=method, rounds=5, engine=engine)
     weights, own = flat(model), torch.zeros(3, len(flat(model)))
     for seen in watch.seen:

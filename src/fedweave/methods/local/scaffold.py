@@ -1,6 +1,7 @@
 """SCAFFOLD: Karimireddy et al., arXiv 1910.06378, with its second option for the control variates."""
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedweave.core.local import Shared, Upload
@@ -17,6 +18,8 @@ class Scaffold(LocalSgd):
     """
 
     kind = "scaffold"
+    # At the usual 0.05, the stale gradients of skewed clients that take part only now and then make LeNet diverge.
+    lr: float = Field(default=0.01, gt=0, description="The local learning rate.")
 
     def check(self, schedule: Schedule, upload: Upload | None) -> None:
         if upload:
