@@ -32,7 +32,7 @@ def screen(pipeline: Pipeline, cohort: Sequence[Task]) -> None:
 
 def gather(pipeline: Pipeline, uploads: Sequence[tuple[int, int, Tensor | None]], population: int, state: Any) -> Any:
     """The local program's next state on the server, from (client, rows, upload) in any order."""
-    given = sorted((upload for upload in uploads if upload[2] is not None), key=lambda upload: upload[0])
-    values = {client: upload for client, _, upload in given if upload is not None}
-    shared = Shared(values, {client: rows for client, rows, _ in given}, population)
-    return pipeline.local.gather(shared, state) if values else state
+    if not (given := {client: (rows, upload) for client, rows, upload in uploads if upload is not None}):
+        return state
+    values = {client: given[client][1] for client in sorted(given)}
+    return pipeline.local.gather(Shared(values, {client: given[client][0] for client in values}, population), state)

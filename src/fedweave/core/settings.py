@@ -95,7 +95,7 @@ class Part(Settings):
         if Part in cls.__bases__:
             cls.kinds = {}
         elif "kind" in vars(cls):
-            if cls.kinds.get(_spelling(cls.kind), cls).__module__.startswith("fedweave.") and not _is_built_in(cls):
+            if _is_built_in(cls.kinds.get(_spelling(cls.kind), cls)) and not _is_built_in(cls):
                 raise ValueError(f"the {cls.noun} {cls.kind!r} is built in; give {cls.__name__} another kind, or none")
             cls.kinds[_spelling(cls.kind)] = cls
 

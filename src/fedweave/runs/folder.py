@@ -52,11 +52,7 @@ class RunFolder:
         """The summary comes last, so the other files are whole if it is there."""
         self.write_csv("history.csv", result.history)  # before the model, in case the disk fills
         files = {client: f"{_PERSONAL}/{at}.safetensors" for at, client in enumerate(result.personal)}
-        by_name = {str(client): file for client, file in files.items()}
-        listed = pl.Series(
-            "personal_model", [by_name.get(str(client)) for client in result.clients["client"]], pl.String
-        )
-        self.write_csv("clients.csv", result.clients.with_columns(listed) if files else result.clients)
+        self.write_csv("clients.csv", _with_files(result.clients, files) if files else result.clients)
         self._write_tensors("model.safetensors", shared := result.model.state_dict())
         for client, file in files.items():
             own = result.personal[client].state_dict().items()
@@ -88,6 +84,12 @@ class RunFolder:
         except OSError as error:
             draft.unlink(missing_ok=True)
             raise OSError(f"cannot write {self.path / name}: {error.strerror}") from error
+
+
+def _with_files(clients: pl.DataFrame, files: dict[Any, str]) -> pl.DataFrame:
+    by_name = {str(client): file for client, file in files.items()}
+    listed = [by_name.get(str(client)) for client in clients["client"]]
+    return clients.with_columns(pl.Series("personal_model", listed, pl.String))
 
 
 def _figures(result: Result) -> dict[str, Any]:

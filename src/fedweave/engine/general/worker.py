@@ -54,7 +54,8 @@ class GeneralWorker(Worker):
 
     def _set_mode(self, training: bool) -> None:
         if self._training != training:
-            self._training = self._model.train(training).training
+            self._model.train(training)
+            self._training = training
 
     def begin(self, task: Task) -> None:
         super().begin(task)

@@ -22,8 +22,8 @@ class LocalEpochs(LocalProgram):
     def rate_at(self, version: int) -> float:
         return self.lr * self.lr_decay ** (version // self.lr_decay_every)
 
-    def batches(self, work: Workspace) -> Iterator[Batch]:
-        return work.batches(None if self.batch_size == "full" else self.batch_size, self.epochs)
+    def batches(self, work: Workspace, epochs: int | None = None) -> Iterator[Batch]:
+        return work.batches(None if self.batch_size == "full" else self.batch_size, epochs or self.epochs)
 
 
 def add_pull(work: Workspace, strength: float, weights: Vector, into: Vector) -> None:

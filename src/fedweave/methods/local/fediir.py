@@ -30,7 +30,7 @@ class FedIir(LocalSgd):
     def answer(self, work: Workspace, model: nn.Module) -> Tensor:
         """The classifier's gradient over all the client's rows."""
         total, rows = torch.zeros(1, dtype=work.view.dtype), 0  # which is wider than a bfloat16 gradient
-        for batch in work.batches(None if self.batch_size == "full" else self.batch_size):
+        for batch in self.batches(work, epochs=1):
             x, y = work.take(batch)
             total, rows = total + batch.size * self._gradient(work.loss(model(x), y), model, False), rows + batch.size
         return total / rows

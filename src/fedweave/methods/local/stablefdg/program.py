@@ -72,7 +72,7 @@ class StableFdg(LocalSgd):
             return None
         found: list[Tensor] = []
         with self._stages(model)[0].register_forward_hook(lambda _, __, output: found.append(styles.style_of(output))):
-            for batch in work.batches(None if self.batch_size == "full" else self.batch_size):
+            for batch in self.batches(work, epochs=1):
                 model(work.take(batch)[0])
         return styles.summary_of(torch.cat(found))
 
