@@ -44,7 +44,7 @@ def _command_line(fashion: Path, repeats: int) -> Iterator[Target]:
         "0.93 in 15 s",
         run["accuracy"] >= 0.93 and seconds <= 15,
     )
-    seconds, run = timed("run", "--data", fashion, "--set", "partition.clients=1000")
+    seconds, run = timed("run", "--data", fashion, "--model", "mlp", "--set", "partition.clients=1000")
     found = f"{run['accuracy']:.3f} in {seconds:.1f} s, {run['engine']}"
     yield "`fedweave run` on Fashion-MNIST, 1,000 clients", found, "compiled", run["engine"] == "compiled"
     seconds = figures_from(sys.executable, PROBES, "split")

@@ -15,7 +15,7 @@ import polars as pl
 import fedweave as fw
 from fedweave.core.cores import available_cores
 from fedweave.runs.reading import read_experiment
-from fedweave.runs.run import materials, simulation_of
+from fedweave.runs.run import materials
 
 HERE = Path(__file__).resolve().parent
 SEEDS = (0, 1, 2)
@@ -29,7 +29,7 @@ def history_of(file: str, settings: dict[str, Any]) -> pl.DataFrame:
     kept = _KEPT / f"{hashlib.sha256(json.dumps(experiment.table()).encode()).hexdigest()[:16]}.parquet"
     if not kept.exists():
         print(file, settings, file=sys.stderr)
-        simulation = simulation_of(experiment, *materials(experiment))
+        simulation = materials(experiment).simulation(experiment)
         try:
             with warnings.catch_warnings(action="ignore", category=fw.ClientWarning):
                 simulation.run()

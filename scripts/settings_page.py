@@ -8,10 +8,9 @@ import tomli_w
 import fedweave as fw
 from fedweave.core.settings import Part, Settings
 from fedweave.data.partitions import Partition
-from fedweave.data.sources import DataSettings
+from fedweave.data.settings import DataSettings
 from fedweave.models.architecture import Architecture
-from fedweave.runs.experiment import LeaveOut
-from fedweave.runtimes.settings import RunSettings
+from fedweave.runs.experiment import Compare, Experiment, LeaveOut
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 
@@ -26,6 +25,8 @@ _TABLES = {
     "[data]": DataSettings,
     "[drift]": fw.Drift,
     "[augment]": fw.Augment,
+    "[early_stopping]": fw.EarlyStopping,
+    "[compare]": Compare,
     "[leave_out]": LeaveOut,
 }
 _FAMILIES = {
@@ -42,7 +43,7 @@ _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def page() -> str:
-    sections = [_INTRODUCTION, "## Top level", *_table(RunSettings)]
+    sections = [_INTRODUCTION, "## Top level", *_table(Experiment)]
     for table, settings in _TABLES.items():
         sections += [f"## `{table}`{_public_name(settings)}", *_table(settings)]
     for table, family in _FAMILIES.items():
@@ -65,6 +66,8 @@ def _kinds(family: type[Part]) -> Iterator[str]:
 def _table(settings: type[Settings]) -> Iterator[str]:
     rows = []
     for name, field in settings.model_fields.items():
+        if not field.description:  # a table, which has a section of its own
+            continue
         default = field.get_default(call_default_factory=True)
         default = None if field.is_required() or isinstance(default, Settings) else default
         written = " ".join(tomli_w.dumps({"a": [default]}).split())[6:-3] if default is not None else ""

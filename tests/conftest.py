@@ -16,3 +16,8 @@ def seeded():
 @pytest.fixture(params=["compiled", "general"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

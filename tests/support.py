@@ -3,19 +3,25 @@
 import copy
 import json
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
+from datetime import date, timedelta
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 import torch
 from pydantic import Field
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from typer.testing import CliRunner
 
 import fedweave as fw
+from fedweave.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 
@@ -145,6 +151,48 @@ def python(code, folder, timeout=300, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def shared_data(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the data set {name} is not part of the repository, and is absent")
+    return path
+
+
+def fedweave(line, code=0):
+    """Runs the command line in this process."""
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def patients(rows=120, seed=0):
+    """A table with categories, missing cells and a label that follows from them."""
+    random = np.random.default_rng(seed)
+    age, weight = random.integers(20, 80, rows), random.normal(1200, 150, rows).round(2)
+    smoker = random.choice(["never", "former", "daily"], rows)
+    risk = (age - 50) / 10 + 2 * (smoker == "daily") - 0.6
+    return pl.DataFrame(
+        {
+            "site": random.choice(["Zürich", "Genève", "Basel"], rows),
+            "age": age,
+            "weight": pl.Series(weight).scatter(range(3, rows, 7), None),
+            "smoker": pl.Series(smoker).scatter(range(5, rows, 11), None),
+            "seen": [date(2020, 1, 1) + timedelta(int(days)) for days in random.integers(0, 900, rows)],
+            "outcome": np.where(risk > 0, "ill", "well"),
+        }
+    )
+
+
+def assert_same_result(one, other):
+    torch.testing.assert_close(one.model.state_dict(), other.model.state_dict(), rtol=0, atol=0)
+    assert one.history.drop("seconds").equals(other.history.drop("seconds"))
+    assert one.clients.equals(other.clients)
+    assert (one.failures, one.unfinished, one.round) == (other.failures, other.unfinished, other.round)
+    assert list(one.personal) == list(other.personal)
+    for client in one.personal:
+        assert torch.equal(flat(one.personal[client]), flat(other.personal[client]))
 
 
 def built_in(family):

@@ -7,7 +7,7 @@ from fedweave.core.lazy import LazyClients
 from fedweave.core.local import LocalProgram, Shared, Upload
 from fedweave.core.parts import Need, Rule, Screen, ServerOptimizer, Stage
 from fedweave.core.schedule import Schedule
-from fedweave.core.stored import dump_state, load_state
+from fedweave.core.stored import dump_state, load_state, storable
 from fedweave.core.updates import Context, Course, Updates
 from fedweave.core.workspace import Workspace
 from fedweave.data.augment import Augment
@@ -16,6 +16,7 @@ from fedweave.data.federation import Federation, load_clients, split_clients
 from fedweave.data.partitions import Dirichlet, Iid, Mixtures, Shards
 from fedweave.data.preprocessing import Preprocessing
 from fedweave.data.rotation import Rotated
+from fedweave.engine.losses import token_loss
 from fedweave.methods.local.ditto import Ditto
 from fedweave.methods.local.fedbn import FedBn
 from fedweave.methods.local.fediir import FedIir
@@ -52,9 +53,17 @@ from fedweave.methods.stages.qfedavg import QFedAvg
 from fedweave.methods.stages.staleness_weights import StalenessWeights
 from fedweave.methods.stages.superquantile import Superquantile, superquantile
 from fedweave.models.catalogue import build_model
+from fedweave.report.page import Report
+from fedweave.runs.predicting import predict
+from fedweave.runtimes.callbacks import Round, TensorBoard
 from fedweave.runtimes.clock import Clock, Late
+from fedweave.runtimes.comparison.compare import Comparison, compare
 from fedweave.runtimes.leave_out import Generalisation, leave_one_domain_out
-from fedweave.runtimes.simulator import Result, simulate
+from fedweave.runtimes.result import Result
+from fedweave.runtimes.scorers import Metric
+from fedweave.runtimes.settings import EarlyStopping
+from fedweave.runtimes.setup import model_for
+from fedweave.runtimes.simulate import simulate
 
 __all__ = [
     "Afl",
@@ -64,6 +73,7 @@ __all__ = [
     "ClientWarning",
     "Clip",
     "Clock",
+    "Comparison",
     "ConFig",
     "Context",
     "Course",
@@ -73,6 +83,7 @@ __all__ = [
     "Ditto",
     "Drift",
     "Drifting",
+    "EarlyStopping",
     "FedBn",
     "FedFv",
     "FedGa",
@@ -95,13 +106,16 @@ __all__ = [
     "Mean",
     "Median",
     "Method",
+    "Metric",
     "Mixtures",
     "Need",
     "Omg",
     "Preprocessing",
     "QFedAvg",
+    "Report",
     "Result",
     "Rotated",
+    "Round",
     "Rule",
     "Scaffold",
     "Schedule",
@@ -121,6 +135,7 @@ __all__ = [
     "StalenessWeights",
     "Superquantile",
     "Sync",
+    "TensorBoard",
     "Tiers",
     "TrainingError",
     "TrimmedMean",
@@ -129,12 +144,17 @@ __all__ = [
     "WPred",
     "Workspace",
     "build_model",
+    "compare",
     "dump_state",
     "leave_one_domain_out",
     "load_clients",
     "load_state",
+    "model_for",
+    "predict",
     "preset",
     "simulate",
     "split_clients",
+    "storable",
     "superquantile",
+    "token_loss",
 ]

@@ -10,26 +10,17 @@ import numpy as np
 import polars as pl
 import pytest
 from safetensors.torch import load_file
-from typer.testing import CliRunner
 
 import fedweave as fw
-from fedweave.cli.app import app
 from fedweave.methods.presets import PRESETS
 from fedweave.models.catalogue import MODELS
-from support import python
+from support import fedweave, python
 
-FILES = {"experiment.toml", "data.json", "history.csv", "clients.csv", "model.safetensors", "summary.json"}
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+REPEATED = {"experiment.toml", "data.json", "clients.csv", "labels.csv", "model.safetensors"}
+FILES = REPEATED | {"history.csv", "summary.json", "report.html", "checkpoint.safetensors", ".lock"}
 
 
-def fedweave(line, code=0):
-    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def summary(folder):
@@ -54,7 +45,7 @@ def test_with_no_arguments_craft_learns_the_digits():
 def test_a_run_repeats_from_its_own_file_and_from_python():
     fedweave("run --rounds 3 --seed 4 --model lenet --method fedyogi --set partition=shards --out first")
     fedweave("run first/experiment.toml --out second")
-    for name in FILES - {"history.csv", "summary.json"}:
+    for name in REPEATED:
         assert Path("first", name).read_bytes() == Path("second", name).read_bytes()
     data = fw.load_clients(partition=fw.Shards(), seed=4)
     model = fw.build_model("lenet", data.shape, 10, seed=4)
@@ -145,7 +136,8 @@ def test_a_model_that_does_not_fit_on_disk_leaves_the_history(tmp_path):
         print(CliRunner().invoke(app, "run --rounds 3 --out full".split()).stderr)
     """
     assert "cannot write full/model.safetensors" in python(code, tmp_path)
-    assert {file.name for file in Path("full").iterdir()} == FILES - {"model.safetensors", "summary.json"}
+    assert len(pl.read_csv("full/history.csv")) == 3
+    assert not [file for file in Path("full").iterdir() if "safetensors" in file.name]
 
 
 def test_list_shows_every_choice():

@@ -70,7 +70,7 @@ def test_tokens_stay_whole_numbers():
     ("arguments", "message"),
     [
         ({"y": [0, 1, np.nan, 1]}, "y is missing in 1 of 4 rows, first at index 2"),
-        ({"y": [0, 1, 0.5, 1]}, "not a whole number"),
+        ({"y": [0, 1, 0.5, 1], "task": "classification"}, "not a whole number"),
         ({"y": ["a", "", "b", "a"]}, "y is empty"),
         ({"y": [1, 1, 1, 1]}, "must have 2 to 100,000 classes"),
         ({"y": [0, 1, 0]}, "4 rows of features but 3 labels"),

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedweave.data.sources import DataSettings
+from fedweave.data.settings import DataSettings
+from fedweave.data.sources import read_samples
 
 X, Y = np.arange(120, dtype=np.uint8).reshape(10, 3, 4), np.arange(10, dtype=np.uint8) % 3
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def read(path, **settings):
-    return DataSettings(path=str(path), **settings).read()
+    return read_samples(DataSettings(path=str(path), **settings))
 
 
 def assert_is_the_sample(samples):
     assert np.array_equal(samples.x, X)
-    assert np.array_equal(samples.labels.codes, Y)
+    assert np.array_equal(samples.targets.labels.codes, Y)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_npz_files_as_people_save_them(arrays, tmp_path):
 def test_named_arrays_and_the_names_of_their_numbers(tmp_path):
     np.savez(tmp_path / "a.npz", scan=X, y=Y, classes=["cat", "ant", "bee"], site=Y % 2 * 2, sites=["p", "q", "r"])
     samples = read(tmp_path / "a.npz", features="scan", client="Site")
-    assert samples.labels.names == ["cat", "ant", "bee"]
+    assert samples.targets.labels.names == ["cat", "ant", "bee"]
     assert [samples.owners.names[code] for code in samples.owners.codes[:3]] == ["p", "r", "p"]
 
 
@@ -74,7 +75,7 @@ def test_npz_refusals(arrays, settings, message, tmp_path):
 @pytest.mark.parametrize(("first", "names"), [(0, ["c", "a", "b"]), (1, ["c", "a", "b"]), (-1, [-1, 0, 1])])
 def test_names_apply_only_to_numbers_that_count_them(first, names, tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=Y.astype(int) + first, classes=["c", "a", "b"])
-    assert read(tmp_path / "a.npz").labels.names == names
+    assert read(tmp_path / "a.npz").targets.labels.names == names
 
 
 def test_damaged_and_oversized_npz_files(tmp_path):
@@ -154,5 +155,5 @@ def test_idx_refusals(content, message, tmp_path):
 def test_fashion_mnist():
     samples = read(FASHION)
     assert samples.x.shape == (70_000, 28, 28)
-    assert np.bincount(samples.labels.codes).tolist() == [7000] * 10
+    assert np.bincount(samples.targets.labels.codes).tolist() == [7000] * 10
     assert samples.x[:60_000].mean() / 255 == pytest.approx(0.286, abs=5e-4)

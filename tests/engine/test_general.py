@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import fedweave as fw
 from fedweave.engine.general.team import GeneralTeam
+from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import RunSettings, Simulation
 from support import clients, flat, mlp, python
 
@@ -64,7 +65,7 @@ def simulation(rule, workers, rounds=10**6, loss=lambda output, y: F.cross_entro
     torch.manual_seed(0)
     model, data = mlp(nn.BatchNorm1d(16), nn.Dropout()), [Noisy(*pair) for pair in clients(range(21, 45))]
     method = fw.Method(schedule=fw.Sync(cohort=12), local=Recorded(), rule=rule)
-    return Simulation(model, data, data, method, RunSettings(rounds=rounds, workers=workers), loss)
+    return Simulation(Setup(model, data, data, loss=loss), method, RunSettings(rounds=rounds, workers=workers))
 
 
 def assert_same_as_alone(together, rule):

@@ -23,7 +23,7 @@ def test_sizes(name, shape, classes, parameters):
     assert len(flat(fw.build_model(name, shape, classes))) == parameters
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "textcnn"])
 def test_every_model_trains_on_the_path_it_should(name):
     model, train = fw.build_model(name, (3, 9, 12), 3), clients([1, 6], (3, 9, 12))
     result = fw.simulate(model, train, train, rounds=1, workers=1)

@@ -123,7 +123,10 @@ def test_any_assignments_are_taken_or_refused_with_a_message(assignments):
 
 
 def test_a_files_data_path_is_relative_to_the_file(from_text, tmp_path):
-    assert not from_text('data = "./digits"').data.is_embedded
+    assert from_text('data = "./digits"').data.path == str(tmp_path / "digits")
+    assert from_text('data = "PACS"').data.path == "hf:PACS"
+    (tmp_path / "pacs").mkdir()
+    assert from_text('data = "pacs"').data.path == str(tmp_path / "pacs")
     assert from_text('data = "a.npz"').data.path == str(tmp_path / "a.npz")
     assert from_text('data = "a.npz"', **{"data.path": "b.npz"}).data.path == "b.npz"
 
@@ -169,10 +172,9 @@ def test_a_wrong_setting_is_named(assignment, message):
     ("text", "encoding", "message"),
     [
         ("rounds = 1\nmodel = mlp", "utf-8", "line 2.*'model = mlp'"),
-        ("rounds =\xa01", "utf-8", r"'rounds =\\xa01'"),
+        ("rounds = 1,000", "utf-8", "'rounds = 1,000'"),
         ("\n", "utf-8", "no settings"),
         ("rounds = 1\nRounds = 2", "utf-8", "rounds is set twice"),
-        ("rounds = 1", "utf-16", "saved as UTF-8"),
         ("a = " + "[" * 5000, "utf-8", "nested"),
         ("#" * 2_000_000, "utf-8", "at most 1 MiB"),
     ],
@@ -181,6 +183,13 @@ def test_a_wrong_setting_is_named(assignment, message):
 def test_a_wrong_file_is_named(from_text, text, encoding, message):
     with pytest.raises(ValueError, match=rf"e\.toml: .*{message}"):
         from_text(text, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_people_type_it(from_text, encoding):
+    clean = 'rounds = 7\ntensorboard = true\n[data]\nlabel = "Größe"\n[method.local]\nlr = 0.025\n'
+    typed = "Rounds =\xa07;\r\n\r\nTensorBoard = TRUE # für später\r[Data]\rlabel = “Größe”\r[method.local]\rLR = 0,025"
+    assert from_text(typed, encoding=encoding) == from_text(clean)
 
 
 @pytest.mark.parametrize(

@@ -39,10 +39,13 @@ def main(
 
 
 File = Annotated[Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Settings, which the options override.")]
-Data = Annotated[str | None, typer.Option(metavar="PATH", help="An NPZ file, or IDX or SVHN files.")]
-Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of labels.")]
-Client = Annotated[str | None, typer.Option(metavar="COLUMN", help="The array of each row's client.")]
-Model = Annotated[str | None, typer.Option(metavar="NAME", help="See `fedweave list`. Default: mlp.")]
+Data = Annotated[str | None, typer.Option(metavar="PATH", help="A table, an NPZ or text file, a folder, or hf:NAME.")]
+Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="What to predict.")]
+Client = Annotated[str | None, typer.Option(metavar="COLUMN", help="Whose each row is.")]
+Task = Annotated[str | None, typer.Option(metavar="KIND", help="classification, regression or next-token.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="See `fedweave list`, or file.py:factory. Default: by the data.")
+]
 Method = Annotated[str | None, typer.Option(metavar="PRESET", help="See `fedweave list`. Default: craft.")]
 Rounds = Annotated[int | None, typer.Option(metavar="N", help="Server steps. Default: 100.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the split and the training. Default: 0.")]
@@ -51,16 +54,23 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as partition.clients=50. Repeatable."),
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: a new one in runs.")]
+Seeds = Annotated[int | None, typer.Option(metavar="N", help="Runs per method in a comparison. Default: 3.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="What `run` or `compare` wrote.")]
 
 _KEYS = {
     "data": "data.path",
     "label": "data.label",
     "client": "data.client",
+    "task": "data.task",
     "model": "model.kind",
     "method": "method.preset",
     "rounds": "rounds",
     "seed": "seed",
     "leave_out": "leave_out.domains",
+    "methods": "compare.methods",
+    "seeds": "compare.seeds",
+    "tune": "compare.tune",
+    "metric": "compare.metric",
 }
 """The setting that each option stands for."""
 
@@ -72,6 +82,7 @@ def run(
     data: Data = None,
     label: Label = None,
     client: Client = None,
+    task: Task = None,
     model: Model = None,
     method: Method = None,
     rounds: Rounds = None,
@@ -88,11 +99,83 @@ def run(
     With no arguments, it trains CRAFT on handwritten digits that are split over skewed clients.
     """
     with _plain_errors():
-        from fedweave.cli.leaving_out import leave_out_and_show
-        from fedweave.cli.training import train_and_show
+        settings = _read(experiment, context, [*(assignments or ()), *["compare=none"] * bool(method)])
+        _carry_out(settings, out and out.expanduser(), False)
 
-        settings = _read(experiment, context, assignments)
-        (leave_out_and_show if settings.leave_out else train_and_show)(settings, out and out.expanduser())
+
+@app.command()
+def compare(
+    context: typer.Context,
+    experiment: File = None,
+    data: Data = None,
+    label: Label = None,
+    client: Client = None,
+    task: Task = None,
+    model: Model = None,
+    methods: Annotated[str | None, typer.Option(metavar="A,B,...", help="Presets; see `fedweave list`.")] = None,
+    seeds: Seeds = None,
+    tune: Annotated[
+        int | None, typer.Option(metavar="N", help="Learning rates to try for each, on validation rows. Default: 0.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What to judge by. Default: accuracy.")] = None,
+    rounds: Rounds = None,
+    seed: Seed = None,
+    assignments: Assignments = None,
+    out: Out = None,
+) -> None:
+    """Find the method that serves the clients best.
+
+    It runs each with several seeds, beside every client alone and all data pooled, and writes a report.
+    """
+    with _plain_errors():
+        if not (methods or experiment) or not (settings := _read(experiment, context, assignments)).compare:
+            raise ValueError("name the methods to compare, as in --methods fedavg,craft")
+        _carry_out(settings, out and out.expanduser(), False)
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    folder: Folder,
+    rounds: Annotated[int | None, typer.Option(metavar="N", help="Go on to this many rounds in all.")] = None,
+    seeds: Seeds = None,
+) -> None:
+    """Go on with a run or comparison that was stopped, or extend one that finished."""
+    with _plain_errors():
+        from fedweave.runs.folder import EXPERIMENT, require_run
+
+        require_run(folder := folder.expanduser())
+        _carry_out(_read(folder / EXPERIMENT, context, None), folder, True)
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="What `run` or `compare` wrote.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: report.html, in the folder if there is just one.")
+    ] = None,
+) -> None:
+    """Write one page of results, which opens offline."""
+    with _plain_errors():
+        from fedweave.cli.results import report_and_show
+
+        report_and_show([folder.expanduser() for folder in folders], out and out.expanduser())
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="New rows, like the training data. They need no labels.")],
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read it, such as data.sheet=May.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file. Default: standard output.")] = None,
+) -> None:
+    """Apply a run's model to a file, with the saved preprocessing and the labels' own names."""
+    with _plain_errors():
+        from fedweave.cli.results import predict_and_show
+
+        predict_and_show(folder.expanduser(), file, assignments or [], out and out.expanduser())
 
 
 @app.command()
@@ -137,6 +220,15 @@ def list_choices() -> None:
     from fedweave.cli.listing import show_choices
 
     show_choices()
+
+
+def _carry_out(settings: "Experiment", folder: Path | None, resumes: bool) -> None:
+    from fedweave.cli.comparing import compare_and_show
+    from fedweave.cli.leaving_out import leave_out_and_show
+    from fedweave.cli.training import train_and_show
+
+    command = compare_and_show if settings.compare else leave_out_and_show if settings.leave_out else train_and_show
+    command(settings, folder, resumes)
 
 
 def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":

@@ -1,27 +1,28 @@
 """What `fedweave run` shows when it leaves domains out."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import count
 from pathlib import Path
 
+import polars as pl
+
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import printable, show_figures, tell
-from fedweave.cli.training import describe
+from fedweave.cli.training import describe, tell_how_to_resume
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.leaving_out import LeavingOut
 from fedweave.runs.run import Run
-from fedweave.runtimes.simulator import Round
+from fedweave.runtimes.callbacks import Callback
 
 _LOG_LINES = 2
 
 
-def leave_out_and_show(experiment: Experiment, folder: Path | None) -> None:
+def leave_out_and_show(experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
     with short_warnings():
-        study, numbers = LeavingOut(experiment, folder), count(1)
+        study, numbers = LeavingOut(experiment, folder, resumes), count(1)
         trials = len(study.domains) * len(study.candidates)
 
-        def watch(run: Run, candidate: str) -> AbstractContextManager[Callable[[Round], None]]:
+        def watch(run: Run, candidate: str) -> AbstractContextManager[Callback]:
             assert run.experiment.leave_out
             if (number := next(numbers)) == 1:
                 describe(run)
@@ -30,20 +31,27 @@ def leave_out_and_show(experiment: Experiment, folder: Path | None) -> None:
 
         try:
             study.train(watch)
+        except ValueError:
+            raise
         except BaseException:
-            tell("Stopped", f"the trials so far are saved in {study.folder.path}")
+            tell_how_to_resume("the trials so far are saved", study.folder.path)
             raise
     _conclude(study)
 
 
 def _conclude(study: LeavingOut) -> None:
+    figure = "loss" if study.outcome.accuracy is None else "accuracy"
     rows = [
-        [printable(domain), str(round_), f"{validation:.3f}", f"{accuracy:.3f}"]
-        for domain, _, round_, validation, _, accuracy, _ in study.outcome.domains.iter_rows()
+        [
+            printable(row["domain"]),
+            str(row["round"]),
+            *(f"{row[name]:.3f}" for name in (f"validation_{figure}", figure)),
+        ]
+        for row in study.outcome.domains.iter_rows(named=True)
     ]
     if len(rows) > 1:
-        rows.append(["mean", "", "", f"{study.outcome.accuracy:.3f}"])
-    show_figures("Held-out domain", ["Round", "Source accuracy", "Unseen accuracy"], rows)
+        rows.append(["mean", "", "", f"{study.outcome.domains.select(pl.col(figure).mean()).item():.3f}"])
+    show_figures("Held-out domain", ["Round", f"Source {figure}", f"Unseen {figure}"], rows)
     if len(study.candidates) > 1:
         for domain, candidate in study.outcome.domains.select("domain", "candidate").iter_rows():
             tell("Chosen", f"without {domain}: {candidate}")

@@ -2,36 +2,36 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fedweave.cli.terminal import complain, messages
-from fedweave.runtimes.simulator import Round
+from fedweave.runtimes.callbacks import Callback, Round
 
 _MOST_WARNINGS = 10
 _LOG_LINES = 10
 
 
 @contextmanager
-def progress(rounds: int, log_lines: int = _LOG_LINES) -> Iterator[Callable[[Round], None]]:
+def progress(rounds: int, log_lines: int = _LOG_LINES, title: str = "Round") -> Iterator[Callback]:
     """A bar on a terminal, and a few lines in a log."""
     columns = (
-        TextColumn("Round"),
+        TextColumn("{task.fields[title]}", markup=False),
         MofNCompleteColumn(),
         BarColumn(),
         TimeRemainingColumn(),
         TextColumn("{task.description}"),
     )
     with Progress(*columns, console=messages, transient=True, disable=not messages.is_interactive) as bar:
-        task, latest = bar.add_task("", total=rounds), dict[str, float]()
+        task, latest = bar.add_task("", total=rounds, title=title), dict[str, float]()
 
         def advance(row: Round) -> None:
             latest.update({name: row[name] for name in ("train_loss", "accuracy") if row.get(name) is not None})
             figures = "  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in latest.items())
             bar.update(task, completed=row["round"], description=figures)
-            if bar.disable and row["round"] % math.ceil(rounds / log_lines) == 0:
+            if bar.disable and log_lines and row["round"] % math.ceil(rounds / log_lines) == 0:
                 messages.print(f"Round {row['round']}/{rounds}  {figures}")
 
         yield advance

@@ -1,66 +1,101 @@
 """What `fedweave run` shows."""
 
+import shlex
 from pathlib import Path
 
 import polars as pl
 from rich.filesize import decimal
+from torch import nn
 
 from fedweave.cli.progress import progress, short_warnings
-from fedweave.cli.terminal import show_figures, tell
+from fedweave.cli.terminal import printable, show_figures, tell
+from fedweave.core.measures import CLASS_COLUMN
+from fedweave.data.federation import Federation, size_of
+from fedweave.report.page import FILE
+from fedweave.report.verdict import Estimate
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.run import Run
-from fedweave.runtimes.evaluation import CLASS_COLUMN
 
 
-def train_and_show(experiment: Experiment, folder: Path | None) -> None:
+def train_and_show(experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
     with short_warnings():
-        run = Run(experiment, folder)
+        run = Run(experiment, folder, resumes)
         describe(run)
+        if resumes:
+            tell("Resumed", _resumption(run))
         try:
             with progress(experiment.rounds) as advance:
                 run.train(advance)
         except BaseException:
-            if (run.folder.path / "summary.json").exists():
-                tell("Stopped", f"the {len(run.result.history)} finished rounds are saved in {run.folder.path}")
+            saved = f"the {len(run.simulation.history)} finished rounds are saved"
+            tell_how_to_resume(saved if run.is_saved else "the last checkpoint is", run.folder.path)
             raise
     _conclude(run)
 
 
+def tell_how_to_resume(what: str, folder: Path) -> None:
+    tell("Stopped", f"{what} in {folder}")
+    tell("Go on", f"fedweave resume {shlex.quote(str(folder))}")
+
+
+def _resumption(run: Run) -> str:
+    done, simulation = len(run.simulation.history), run.simulation
+    if not simulation.is_over:
+        return f"after round {done:,}" if done else "from the start, since no checkpoint was written yet"
+    advice = "; --rounds extends it" if done >= run.experiment.rounds and not simulation.stopped_early else ""
+    return f"the run had already ended after round {done:,}{advice}"
+
+
 def describe(run: Run) -> None:
-    experiment, data, engine = run.experiment, run.data, run.simulation.engine
-    sizes = [len(rows[1]) for rows in data.train.values()]
-    tested = sum(len(rows[1]) for rows in (data.test or {}).values())
-    rows = f"{sum(sizes):,} training and {tested:,} test rows of shape {'x'.join(map(str, data.shape))}"
-    split = data.partition.kind if data.partition else f"by {experiment.data.client}"
-    if experiment.data.min_rows > 1:
-        split += f", without those under {experiment.data.min_rows:,} rows"
-    each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
-    changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
-    tell("Data", f"{experiment.data.path}: {rows}, {len(data.classes)} classes")
-    held_out = f"; {len(data.test):,} others only test" if data.test and experiment.data.test_clients else ""
-    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each{held_out}")
-    if experiment.drift:
-        tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
+    experiment, engine = run.experiment, run.simulation.engine
+    describe_data(experiment, run.data, run.simulation.model)
     if late := experiment.clock.late:
         holders = f"the {len(run.simulation.late):,} largest holders of class {late.label}"
         tell("Late", f"{holders} take {late.delay + 1:,} times as long")
-    tell(
-        "Model",
-        f"{experiment.model.kind}, {sum(values.numel() for values in run.simulation.model.parameters()):,} parameters",
-    )
+    changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
     tell("Method", experiment.method.preset + changes)
     why = f", because {engine.reason}" if engine.path == "general" else ""
     tell("Engine", f"{engine.path} path on {run.simulation.workers} of this machine's cores{why}")
 
 
+def describe_data(experiment: Experiment, data: Federation, model: nn.Module) -> None:
+    sizes, tested = list(map(size_of, data.train.values())), sum(map(size_of, (data.test or {}).values()))
+    rows = f"{sum(sizes):,} training and {tested:,} test rows" + f" of shape {'x'.join(map(str, data.shape))}" * bool(
+        data.shape
+    )
+    split = (
+        data.partition.kind if data.partition else f"by {experiment.data.client or experiment.data.domain or 'name'}"
+    )
+    if experiment.data.min_rows > 1:
+        split += f", without those under {experiment.data.min_rows:,} rows"
+    each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
+    tell("Data", f"{experiment.data.path}: {rows}, {data.aim}")
+    held_out = f"; {len(data.test):,} others only test" if data.test and experiment.data.test_clients else ""
+    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each{held_out}")
+    if experiment.drift:
+        tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
+    counts = [(values.numel(), values.requires_grad) for values in model.parameters()]
+    total, trained = sum(count for count, _ in counts), sum(count for count, trains in counts if trains)
+    assert experiment.model
+    tell(
+        "Model", f"{experiment.model.kind}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total)
+    )
+
+
 def _conclude(run: Run) -> None:
-    history = run.result.history
-    last = history.row(-1, named=True)
+    history, last = run.result.history, run.result.figures
     if last.get("accuracy") is not None:
         figures = (f"{last[name]:.3f}" for name in ("accuracy", "accuracy_std", "accuracy_worst10"))
         row = f"after round {last['round']}", *figures
         show_figures("Client accuracy", ("Mean", "Spread (std)", "Worst tenth"), [row])
         tell("Errors", f"{last['error_p50']:.3f} for the median client, {last['error_p90']:.3f} at the 90th percentile")
+    metrics = [
+        (printable(each.title), *(str(Estimate(last[name], None)) for name in (each.name, each.worst, each.pooled)))
+        for each in run.result.measures[1:-1]
+        if each.name in last
+    ]
+    if metrics:
+        show_figures("Metric", ("Mean over clients", "Worst tenth", "All rows"), metrics)
     if last.get("test_loss") is not None:
         tail = f"{last['test_loss_superquantile']:.3f} over the worst {100 * run.experiment.tail:g}% of clients"
         tell("Loss", f"{last['test_loss']:.3f} on average, {tail}")
@@ -81,8 +116,12 @@ def _conclude(run: Run) -> None:
     tell("Trips", _trips(run))
     if run.result.failures:
         tell("Left out", f"{len(run.result.failures):,} updates; clients.csv says whose, and why")
-    tell("Trained", f"{last['round']:,} round{'s' * (last['round'] > 1)} in {history['seconds'].sum():.1f} s")
+    kept = f"; the model is that of round {last['round']:,}, the best on validation rows" * bool(
+        run.experiment.early_stopping
+    )
+    tell("Trained", f"{len(history):,} round{'s' * (len(history) > 1)} in {history['seconds'].sum():.1f} s{kept}")
     tell("Saved", run.folder.path)
+    tell("Report", run.folder.path / FILE)
 
 
 def _trips(run: Run) -> str:

@@ -14,9 +14,11 @@ from fedweave.core.messages import Report, Task
 from fedweave.core.parts import Need, Screen, paired
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.replay import Replay
+from fedweave.core.stored import storable
 from fedweave.core.updates import Context, Course, Updates
 
 
+@storable
 class Held(NamedTuple):
     """The usable part of a `Delivery`."""
 

@@ -1,9 +1,10 @@
 """The errors and warnings that users see."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-_NAMES_SHOWN = 10
+_NAMES_SHOWN, _CHOICES_SHOWN = 10, 60
 _LONGEST_WORD = 100
 
 
@@ -13,6 +14,14 @@ class TrainingError(RuntimeError):
 
 class ClientWarning(UserWarning):
     """Some clients were left out, and the run goes on without them."""
+
+
+@contextmanager
+def blaming(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{problem}: {type(error).__name__}: {error}") from error
 
 
 def likeness(word: str, other: str) -> float:
@@ -30,7 +39,8 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def unknown(what: str, word: str, choices: Iterable[str]) -> ValueError:
     """An error for a name that is not among `choices`."""
     known = sorted(choices)
-    return ValueError(f"unknown {what} {word!r}; did you mean {nearest(word, known)!r}? Choices: {', '.join(known)}")
+    choices = ", ".join(known[:_CHOICES_SHOWN]) + ", ..." * (len(known) > _CHOICES_SHOWN)
+    return ValueError(f"unknown {what} {word!r}; did you mean {nearest(word, known)!r}? Choices: {choices}")
 
 
 def position(what: str, wanted: object, names: Sequence[object], plural: str) -> int:

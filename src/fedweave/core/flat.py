@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from fedweave.core.stored import storable
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _JOINING_NORMS = (nn.GroupNorm, nn.LayerNorm)
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """One version of the global model. Its tensors are never written to, so tasks can share it."""

@@ -21,7 +21,7 @@ def anchored(reference: str, folder: Path) -> str:
     """A reference, whose file counts from `folder`, in a form that holds anywhere."""
     source, _, name = (piece.strip() for piece in reference.rpartition(":"))
     if not (source and name.isidentifier()):
-        raise ValueError(f"{reference!r} must name a file and a class in it, as in my_parts.py:MyRule")
+        raise ValueError(f"{reference!r} must name a file and a class or function in it, as in my_file.py:Name")
     return f"{(folder / Path(source).expanduser()).resolve() if source.endswith('.py') else source}:{name}"
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
+from fedweave.core.batches import forward
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Task
 from fedweave.core.schedule import Schedule
@@ -23,6 +24,8 @@ class LocalProgram(Part):
     noun = "local program"
     reads_values: ClassVar[bool] = False
     """Whether its steps depend on the values in its vectors, so that they cannot be unrolled."""
+    vectors_per_client: ClassVar[int] = 0
+    """How many copies of the model's weights a client's state holds, for the check of memory."""
 
     @abstractmethod
     def __call__(self, work: Workspace, state: Any) -> Any:
@@ -48,7 +51,7 @@ class LocalProgram(Part):
 
     def objective(self, work: Workspace, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         """What `work.descend` differentiates. Defining it takes the general engine path."""
-        return work.loss(model(x), y)
+        return work.loss(forward(model, x), y)
 
     def answer(self, work: Workspace, model: nn.Module) -> Tensor | None:
         """What the client tells `gather` before anyone trains. It needs a synchronous schedule."""

@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from fedweave.core.flat import Snapshot
+from fedweave.core.stored import storable
 
 
+@storable
 @dataclass(slots=True)
 class Answer:
     """What a client says before it trains."""
@@ -23,6 +25,7 @@ class Answer:
     """What `LocalProgram.answer` returned."""
 
 
+@storable
 @dataclass(slots=True)
 class Task:
     """One client's turn to train. It holds all that the turn depends on, so it can run anywhere, at any time."""
@@ -47,6 +50,7 @@ class Task:
     """What the screens multiply its weight by, once they have heard the cohort. At zero, it does not train."""
 
 
+@storable
 @dataclass(slots=True)
 class Report:
     """All of a finished task but the update itself."""

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fedweave.core.cores import Cores
 from fedweave.core.flat import Snapshot
+from fedweave.core.stored import storable
 
 
+@storable
 @dataclass(frozen=True, repr=False)  # the values approximate private data, so they stay out of logs
 class Synthetic:
     """Made-up rows, in the form in which they are optimised. `Replay.decode` gives the model's form."""

@@ -53,6 +53,11 @@ class Schedule(Part):
         """The most that one step takes, where the settings say."""
         return None
 
+    @property
+    def versions_in_use(self) -> int:
+        """About how many models its tasks start from at any time, once it is fitted."""
+        return 1
+
     def fitted(self, has_data: np.ndarray) -> Self:
         """These settings with their defaults worked out for a population. Raises if they do not fit it."""
         return self

@@ -17,8 +17,10 @@ from fedweave.core.pipeline import Pipeline
 from fedweave.core.randomness import derive
 from fedweave.core.replay import Replay
 from fedweave.core.schedule import Roster
+from fedweave.core.stored import storable
 
 
+@storable
 class Failure(NamedTuple):
     """An update that was left out."""
 
@@ -40,6 +42,7 @@ class Step(NamedTuple):
     figures: dict[str, float]
 
 
+@storable
 @dataclass
 class ServerState:
     """All that lasts from one step to the next."""
@@ -76,7 +79,7 @@ class Server:
     def __init__(
         self,
         pipeline: Pipeline,
-        model: Snapshot,
+        start: Snapshot | ServerState,
         layers: Mapping[str, slice],
         has_data: np.ndarray,
         seed: int,
@@ -84,15 +87,15 @@ class Server:
         replay: Replay | None = None,
         rounds: int | None = None,
     ) -> None:
-        self.state = state = ServerState(model)
+        """`start` is the first model, or the state after a step."""
+        self.state = state = start if isinstance(start, ServerState) else ServerState(start)
         self._pipeline, self._schedule = pipeline, pipeline.schedule
         self._has_data, self._seed = has_data, seed
-        self._busy: Counter[int] = Counter()
-        self._versions: Counter[int] = Counter()
+        tasks = [*state.in_flight.values(), *state.buffered.values()]
+        self._busy, self._versions = Counter(task.client for task in tasks), Counter(task.version for task in tasks)
         slowness = np.ones(len(has_data)) if slowness is None else slowness
-        self._roster = Roster(
-            np.flatnonzero(has_data), slowness, seed, 0, 0, state.in_flight, state.buffered, self._busy
-        )
+        position = state.version, state.dispatched, state.in_flight, state.buffered, self._busy
+        self._roster = Roster(np.flatnonzero(has_data), slowness, seed, *position)
         self._aggregator = Aggregator(pipeline, layers, seed, replay, self._roster.clients, rounds)
         self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
         self._open = False

@@ -102,7 +102,7 @@ class Part(Settings):
     @property
     def title(self) -> str:
         """What messages call it."""
-        return self.kind if _is_built_in(type(self)) else type(self).__name__
+        return self.kind if _is_built_in(type(self)) and hasattr(self, "kind") else type(self).__name__
 
     @classmethod
     def _validate_settings(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
@@ -137,7 +137,7 @@ class Part(Settings):
         return found
 
     def table(self) -> dict[str, Any]:
-        return {"kind": self.kind} | super().table()
+        return {"kind": getattr(self, "kind", type(self).__name__)} | super().table()
 
 
 def _is_built_in(part: type[Part]) -> bool:

@@ -9,13 +9,14 @@ from fedweave.core.randomness import generator
 from fedweave.core.settings import Settings
 from fedweave.data.preprocessing import arranged
 from fedweave.data.samples import Categories, Samples
-from fedweave.data.sources import DataSettings
+from fedweave.data.settings import DataSettings
+from fedweave.data.sources import read_samples
 
 
 class Drift(Settings):
     """Each row is replaced, in its turn, by one of the same class from another source."""
 
-    path: str = Field(min_length=1, description="The second source, in any format that `data.path` takes. Required.")
+    path: str = Field(min_length=1, description="The second source, of arrays or images. Required.")
     features: str | None = Field(default=None, description="Its NPZ array of features.")
     label: str | None = Field(default=None, description="Its NPZ array of labels.")
     rate: float = Field(default=1.0, ge=0, description="Rows replaced per client and round.")
@@ -24,7 +25,11 @@ class Drift(Settings):
         self, x: np.ndarray, labels: Categories, is_test: np.ndarray, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rows stored as `x` is, and each label's index into them. No row serves both to train and to test."""
-        second = DataSettings(path=self.path, features=self.features, label=self.label).read()
+        second = read_samples(
+            DataSettings.model_validate({"path": self.path, "features": self.features, "label": self.label})
+        )
+        if not isinstance(second.x, np.ndarray):
+            raise ValueError(f"{self.path}: drift needs arrays or images that fit in memory")
         chosen, random = np.empty(len(is_test), np.int64), generator(seed, "drift")
         for code in np.unique(labels.codes):
             own = labels.codes == code
@@ -36,10 +41,10 @@ class Drift(Settings):
         return self._stored_like(x, second.x[needed]), places
 
     def _rows_of(self, second: Samples, name: object) -> np.ndarray:
-        codes = [at for at, other in enumerate(second.labels.names) if str(other).lower() == str(name).lower()]
-        rows = np.flatnonzero(np.isin(second.labels.codes, codes))
+        codes = [at for at, other in enumerate(second.targets.labels.names) if str(other).lower() == str(name).lower()]
+        rows = np.flatnonzero(np.isin(second.targets.labels.codes, codes))
         if len(rows) < 2:
-            classes = ", ".join(map(str, second.labels.names[:20]))
+            classes = ", ".join(map(str, second.targets.labels.names[:20]))
             raise ValueError(f"{self.path}: drift needs two or more rows of class {name}; its classes are {classes}")
         return rows
 

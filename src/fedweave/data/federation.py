@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from os import PathLike, fspath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +12,20 @@ from torch import Tensor
 from fedweave.core.drifting import Drifting
 from fedweave.core.errors import position
 from fedweave.core.randomness import generator
+from fedweave.data.dealing import Owned, deal
 from fedweave.data.drift import Drift
-from fedweave.data.partitions import Dirichlet, Partition, random_ranks
+from fedweave.data.encodings import Encoded, Encoding, Scale, fit_encoding
+from fedweave.data.images import Pictures
+from fedweave.data.own import Items, read_own
+from fedweave.data.partitions import Partition, random_ranks
 from fedweave.data.preprocessing import Preprocessing
-from fedweave.data.samples import Categories, Samples, make_samples
-from fedweave.data.sources import DIGITS, DataSettings
+from fedweave.data.samples import Categories, make_samples, targets_of
+from fedweave.data.settings import DIGITS, DataSettings, Task
+from fedweave.data.sources import read_samples
+from fedweave.data.texts import TextEncoding
 
-Pairs = dict[int | str, tuple[Tensor, Tensor] | Drifting]
-
-_LARGEST_VOCABULARY = 1_000_000
+Rows = tuple[Tensor, Tensor] | Drifting | Encoded
+Pairs = dict[int | str, Rows]
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,20 +35,49 @@ class Federation:
     train: Pairs
     test: Pairs | None
     """Leaves out clients of one row, which only train. With `test_clients`, it holds only those."""
+    task: Task
     classes: Sequence[int | str]
-    """What the labels 0, 1, ... stand for."""
+    """What the labels 0, 1, ... stand for, in classification."""
     shape: tuple[int, ...]
     """Of one row of inputs."""
-    vocabulary: int | None
-    """The number of token ids, where the inputs are tokens."""
-    preprocessing: Preprocessing | None
+    outputs: int
+    """The values that a model must give for a row, or for each of its tokens."""
+    preprocessing: Encoding
+    scale: Scale | None
+    """Of the targets, in regression."""
+    domains: dict[int | str, int | str] | None
+    """By client."""
     partition: Partition | None
     """With its defaults worked out, or `None` where the data names its clients."""
-    unseen: tuple[Tensor, Tensor] | Drifting | None = None
+    unseen: Rows | None = None
     """The rows of a domain that was left out."""
 
+    @property
+    def vocabulary(self) -> int | None:
+        """The number of token ids, where the inputs are tokens."""
+        return self.preprocessing.vocabulary
+
+    @property
+    def loss(self) -> str:
+        return {"classification": "cross_entropy", "regression": "mse", "next-token": "tokens"}[self.task]
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """Those that suit it, beside accuracy and the loss. With two classes, one is often rare."""
+        if self.task == "regression":
+            return "rmse", "mae", "r2"
+        return ("auc", "balanced_accuracy") if len(self.classes) == 2 else ()
+
+    @property
+    def aim(self) -> str:
+        return f"{len(self.classes):,} classes" if self.classes else self.task
+
     def __repr__(self) -> str:
-        return f"Federation({len(self.train)} clients, rows of shape {self.shape}, {len(self.classes)} classes)"
+        return f"Federation({len(self.train)} clients, rows of shape {self.shape}, {self.aim})"
+
+
+def size_of(rows: Rows) -> int:
+    return len(rows if isinstance(rows, Encoded) else rows[1])
 
 
 def load_clients(
@@ -59,19 +92,19 @@ def load_clients(
     """Read a data set and split it over clients.
 
     Args:
-        path: an NPZ file, an IDX file or folder, or "digits".
-        partition: how to deal out the rows, unless `client` names an array. Default: `Dirichlet()`.
+        path: a file, a folder, a pattern, "hf:NAME" or "digits".
+        partition: how to deal out the rows, unless the data names its clients. Default: `Dirichlet()`.
         drift: a second source that gradually replaces the clients' rows.
-        sequences: take a table of integers as token ids, and rows of two axes as steps by features.
-        settings: `features`, `label`, `client`, `test_share` and the other keys of an experiment's `[data]`.
+        sequences: take an array of integers as token ids, and rows of two axes as steps by features.
+        settings: `label`, `client`, `test_share` and the other keys of an experiment's `[data]`.
     """
     data = DataSettings(path=fspath(path), **settings)
-    return federate(deal(data.read(), data, partition, seed), data, seed, sequences, drift)
+    return federate(deal(read_samples(data), data, partition, seed), data, seed, sequences, drift)
 
 
 def split_clients(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     client: Any = None,
     partition: Partition | None = None,
@@ -79,45 +112,21 @@ def split_clients(
     sequences: bool = False,
     **settings: Any,
 ) -> Federation:
-    """`load_clients` for arrays in memory. `client` holds each row's client."""
-    owners = None if client is None else Categories.of(_array(client), "client")
-    samples = make_samples(np.asarray(x), Categories.of(_array(y), "y"), owners)
-    data = DataSettings(**settings)
-    return federate(deal(samples, data, partition, seed), data, seed, sequences)
+    """`load_clients` for arrays in memory, or without `y` for a torch Dataset. `client` holds each row's client."""
+    owners, data = None if client is None else Categories.of(_array(client), "client"), DataSettings(**settings)
+    if y is None:
+        samples = read_own(x, data, owners)
+    else:
+        samples = make_samples(np.asarray(x), targets_of(_array(y), "y", data.task), owners)
+    return federate(
+        deal(samples, data.model_copy(update={"client": owners and "client"}), partition, seed), data, seed, sequences
+    )
 
 
 def _array(column: Any) -> np.ndarray:
     """A data frame's text column is an array of objects."""
     array = np.asarray(column)
     return array.astype(str) if array.dtype == object and all(isinstance(item, str) for item in array.flat) else array
-
-
-class Owned(NamedTuple):
-    """Rows, each with its client."""
-
-    x: np.ndarray
-    labels: Categories
-    owners: Categories
-    partition: Partition | None
-
-
-def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed: int) -> Owned:
-    x, labels, owners = samples
-    if not isinstance(partition, Partition | None):
-        raise ValueError(f"partition must be one such as Iid() or Dirichlet(alpha=0.5), not {partition!r}")
-    if owners and partition:
-        raise ValueError("the data says whose each row is, so it takes no partition; leave out one of the two")
-    if not owners:
-        partition = (partition or Dirichlet()).fitted(len(x))
-        owners = Categories(partition(labels.codes, generator(seed, "partition")), partition.names)
-        x = partition.as_held(x, owners.codes)
-    sizes = np.bincount(owners.codes[owners.codes >= 0], minlength=len(owners.names))
-    if not (large := sizes >= data.min_rows).any():
-        raise ValueError(f"data.min_rows is {data.min_rows:,}, but the largest client has {sizes.max():,} rows")
-    if not (used := (owners.codes >= 0) & large[owners.codes]).all():
-        x, labels = x[used], labels._replace(codes=labels.codes[used])
-    renumbered = (large.cumsum() - 1)[owners.codes[used]]
-    return Owned(x, labels, Categories(renumbered, list(compress(owners.names, large))), partition)
 
 
 def federate(
@@ -129,7 +138,7 @@ def federate(
     left_out: int | str | None = None,
 ) -> Federation:
     """The client `left_out` neither trains nor tests, and has no part in the preprocessing."""
-    x, labels, owners, partition = rows
+    x, places, targets, owners, domains, partition = rows
     sizes = np.bincount(owners.codes)
     tested = _test_rows(sizes, owners.names, data, seed)
     ranks = random_ranks(owners.codes, generator(seed, "test split"))
@@ -137,28 +146,39 @@ def federate(
         at = owners.names.index(left_out)
         tested[at] = sizes[at]
     is_test = ranks < tested[owners.codes]
-    order = np.lexsort((ranks, owners.codes, is_test))
+    order, counts = np.lexsort((ranks, owners.codes, is_test)), np.concatenate([sizes - tested, tested]).tolist()
 
-    if sequences and _holds_tokens(x):
-        preprocessing, vocabulary, inputs = None, _vocabulary(x), torch.from_numpy(x[order].astype(np.int64))
+    encoding, places = fit_encoding(x, places[~is_test], data, sequences), places[order]
+    scaled = targets.task == "regression" and data.standardise and not isinstance(x, Items)
+    scale = Scale.fit(targets.values[~is_test]) if scaled and targets.values is not None else None
+    targets, pairs = targets.only(order), list[Rows]()
+    values = targets.labels.codes if targets.values is None else targets.values
+    y = torch.from_numpy(scale.apply(values) if scale else values)
+    y = y.float() if y.is_floating_point() else y
+    if drift and not (isinstance(x, np.ndarray) and isinstance(encoding, Preprocessing) and targets.values is None):
+        raise ValueError(
+            "drift replaces arrays of features by class, and does not work on token ids, tables or lazy data"
+        )
+    if isinstance(x, Pictures) or (isinstance(x, Items) and x.stored is None):
+        pieces = zip(np.split(places, np.cumsum(counts)[:-1]), y.split(counts), strict=True)
+        pairs += [Encoded(x, own, labels, encoding) for own, labels in pieces]
+        shape = tuple(encoding(x, places[:1]).shape[1:]) if isinstance(x, Pictures) else x.shape[1:]  # type: ignore[arg-type]
     else:
-        preprocessing = _preprocessing(x, np.flatnonzero(~is_test), data, sequences)
-        vocabulary, inputs = None, preprocessing(x, order)
-
-    counts = np.concatenate([sizes - tested, tested]).tolist()
-    columns = inputs.split(counts), torch.from_numpy(labels.codes[order]).split(counts)
-    pairs: list[tuple[Tensor, Tensor] | Drifting] = list(zip(*columns, strict=True))
-    if drift:
-        if preprocessing is None:
-            raise ValueError("drift replaces features, and does not work on token ids")
-        later = preprocessing(*drift.replacements(x, labels._replace(codes=labels.codes[order]), is_test[order], seed))
-        pairs = [Drifting(*three, drift.rate) for three in zip(*columns, later.split(counts), strict=True)]
+        shifts = isinstance(encoding, TextEncoding) and targets.task == "next-token"
+        inputs, y = encoding.shifted(x, places) if shifts else (encoding(x, places), y)  # type: ignore[union-attr]
+        columns, shape = (inputs.split(counts), y.split(counts)), tuple(inputs.shape[1:])
+        pairs += zip(*columns, strict=True)
+        if drift:
+            later = encoding(*drift.replacements(x, targets.labels, is_test[order], seed))  # type: ignore[arg-type]
+            pairs = [Drifting(*three, drift.rate) for three in zip(*columns, later.split(counts), strict=True)]
     train, test = (
-        {name: pair for name, pair in zip(owners.names, half, strict=True) if len(pair[1])}
+        {name: pair for name, pair in zip(owners.names, half, strict=True) if size_of(pair)}
         for half in (pairs[: len(sizes)], pairs[len(sizes) :])
     )
-    unseen, shape = None if left_out is None else test.pop(left_out), tuple(inputs.shape[1:])
-    return Federation(train, test or None, labels.names, shape, vocabulary, preprocessing, partition, unseen)
+    unseen, task = None if left_out is None else test.pop(left_out), targets.task
+    classes = targets.labels.names if task == "classification" else ()
+    outputs = len(classes) or (y.shape[1] if task == "regression" else encoding.vocabulary or 0)
+    return Federation(train, test or None, task, classes, shape, outputs, encoding, scale, domains, partition, unseen)
 
 
 def _test_rows(sizes: np.ndarray, names: Sequence[int | str], data: DataSettings, seed: int) -> np.ndarray:
@@ -177,22 +197,3 @@ def _test_rows(sizes: np.ndarray, names: Sequence[int | str], data: DataSettings
     if tested.sum() == sizes.sum():
         raise ValueError(f"data.test_clients holds out all {len(sizes):,} clients, so none is left to train")
     return tested
-
-
-def _preprocessing(x: np.ndarray, trained: np.ndarray, data: DataSettings, sequences: bool) -> Preprocessing:
-    if data.standardise == "imagenet":
-        return Preprocessing.imagenet(x)
-    return Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
-
-
-def _holds_tokens(x: np.ndarray) -> bool:
-    return x.ndim == 2 and x.dtype.kind in "iu"
-
-
-def _vocabulary(x: np.ndarray) -> int:
-    if x.min() < 0 or x.max() >= _LARGEST_VOCABULARY:
-        raise ValueError(
-            f"token ids must lie from 0 to {_LARGEST_VOCABULARY - 1:,}, but lie from {x.min():,} to {x.max():,}; "
-            "store measurements as floats"
-        )
-    return int(x.max()) + 1

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedweave.data.samples import Categories, Samples, make_samples, require_memory
+from fedweave.core.memory import require_memory
+from fedweave.data.samples import Categories, Samples, Targets, make_samples
 
 _NAME = re.compile(r"(?P<stem>[^.].*?)[-_.](?P<role>images|labels)[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
 _PART = re.compile(r"train|test|t10k|validation|valid|val")
@@ -15,12 +16,13 @@ _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E:
 
 
 def is_idx(path: Path) -> bool:
-    return path.is_dir() or bool(_NAME.fullmatch(path.name))
+    files = [*path.glob("*"), *path.glob("raw/*")] if path.is_dir() else [path] * path.exists()
+    return any(_NAME.fullmatch(file.name) for file in files)
 
 
 def read_idx(path: Path) -> Samples:
     """All the pairs of image and label files in a folder, or the pair that one file belongs to."""
-    if (path / "raw").is_dir():  # where torchvision puts its downloads
+    if is_idx(path / "raw"):  # where torchvision puts its downloads
         path = path / "raw"
     pairs = _pairs(path if path.is_dir() else path.parent)
     if not path.is_dir():
@@ -40,7 +42,7 @@ def read_idx(path: Path) -> Samples:
                 f"{pair['images'].name} has shape {images[-1].shape}, but should have "
                 f"{labels[-1].shape[:1] + images[0].shape[1:]} to match the other files"
             )
-    return make_samples(np.concatenate(images), Categories.of(np.concatenate(labels), "the label"))
+    return make_samples(np.concatenate(images), Targets(Categories.of(np.concatenate(labels), "the label")))
 
 
 def _stem_and_role(file: Path) -> tuple[str, str]:

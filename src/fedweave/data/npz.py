@@ -2,36 +2,59 @@
 
 import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from fedweave.core.errors import unknown
-from fedweave.data.samples import Categories, Samples, decoded, make_samples, require_memory
+from fedweave.core.memory import require_memory
+from fedweave.data.names import PARTS
+from fedweave.data.samples import Categories, Samples, decoded, make_samples, targets_of
+from fedweave.data.settings import DataSettings
 
 _FEATURES = ("x", "images", "image", "features", "data", "inputs", "arr_0")
 _LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
 _CLASS_NAMES = ("classes", "class_names", "target_names")
-_PARTS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing")
-_PART = re.compile("^({0})_|_({0})$".format("|".join(_PARTS)))
+_PART = re.compile("^({0})_|_({0})$".format("|".join(PARTS)))
 
 
-def read_npz(path: Path, features: str | None, label: str | None, client: str | None) -> Samples:
+def read_npz(path: Path, data: DataSettings) -> Samples:
+    with _opened(path) as arrays:
+        features, label = arrays.features(data), data.label or arrays.usual(_LABELS, "label")
+        if label.lower() == features.lower():
+            raise ValueError(f"{label!r} cannot be both the features and the label")
+        names = arrays.names(label, _CLASS_NAMES if label.lower() in _LABELS else ())
+        targets = targets_of(arrays.read(label), f"the label {label!r}", data.task, names)
+        owners, domains = (
+            Categories.of(arrays.read(name), f"the {role} {name!r}", arrays.names(name, ())) if name else None
+            for role, name in (("client", data.client), ("domain", data.domain))
+        )
+        x = arrays.read(features)
+        for other in filter(None, (label, data.client, data.domain)):
+            if arrays.rows[other] != arrays.rows[features]:
+                raise ValueError(f"{arrays.describe(features)} and {arrays.describe(other)} do not pair up")
+        return make_samples(x, targets, owners, domains)
+
+
+def read_features(path: Path, data: DataSettings) -> tuple[np.ndarray, list[object] | None]:
+    """Of a file that need have no labels, with each row's client if it says."""
+    with _opened(path) as arrays:
+        x = arrays.read(arrays.features(data))
+        if not (data.client and arrays.has(data.client)):
+            return x, None
+        owners = Categories.of(arrays.read(data.client), "the client", arrays.names(data.client, ()))
+        return x, [owners.names[code] for code in owners.codes.tolist()]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator["_Arrays"]:
     if not zipfile.is_zipfile(path):
         raise ValueError("this is not a whole NPZ file; write one with numpy.savez(path, x=x, y=y)")
     with np.load(path, allow_pickle=False) as file:
-        arrays = _Arrays(file)
-        features, label = features or arrays.usual(_FEATURES, "features"), label or arrays.usual(_LABELS, "label")
-        if label.lower() == features.lower():
-            raise ValueError(f"{label!r} cannot be both the features and the label")
-        labels = arrays.categories(label, "label", _CLASS_NAMES if label.lower() in _LABELS else ())
-        owners = arrays.categories(client, "client", ()) if client else None
-        x = arrays.read(features)
-        for other in filter(None, (label, client)):
-            if arrays.rows[other] != arrays.rows[features]:
-                raise ValueError(f"{arrays.describe(features)} and {arrays.describe(other)} do not pair up")
-        return make_samples(x, labels, owners)
+        yield _Arrays(file)
 
 
 class _Arrays:
@@ -47,6 +70,14 @@ class _Arrays:
             parts = self._by_name.setdefault(_PART.sub("", key.lower(), count=1), {})
             parts.setdefault(part[0].strip("_") if part else "", []).append(key)
 
+    def has(self, name: str) -> bool:
+        return name.lower() in self._by_name
+
+    def features(self, data: DataSettings) -> str:
+        if data.features and len(data.features) > 1:
+            raise ValueError("an NPZ file's features are one array, but data.features names several")
+        return data.features[0] if data.features else self.usual(_FEATURES, "features")
+
     def usual(self, names: tuple[str, ...], setting: str) -> str:
         found = [name for name in names if name in self._by_name]
         if len(found) != 1 or (found[0].startswith("arr_") and "arr_2" in self._by_name):
@@ -61,7 +92,7 @@ class _Arrays:
         if not parts:
             raise unknown("array", name, self._file.files)
         whole = "" in parts and "train" in parts  # beside `x_train`, `x` is all the rows; beside `x_test`, it is not
-        chosen = {part: parts[part] for part in ("", *(() if whole else _PARTS)) if part in parts}
+        chosen = {part: parts[part] for part in ("", *(() if whole else PARTS)) if part in parts}
         if twins := next((keys for keys in chosen.values() if len(keys) > 1), None):
             raise ValueError(f"{name!r} could mean any of {', '.join(twins)}")
         return {part: key for part, [key] in chosen.items()}
@@ -87,10 +118,9 @@ class _Arrays:
             problem = pickled if "allow_pickle" in str(error) else f"cannot be read: {error}"
             raise ValueError(f"array {' + '.join(keys)} {problem}") from error
 
-    def categories(self, name: str, role: str, name_lists: tuple[str, ...]) -> Categories:
+    def names(self, name: str, name_lists: tuple[str, ...]) -> list[str] | None:
         """Numbers get their names from an array with the plural name, such as `domains` for `domain`."""
-        values = self.read(name)
         for key in (f"{name.lower()}s", *name_lists):
             if key in self._by_name and (names := self.read(key)).ndim == 1 and names.dtype.kind in "SU":
-                return Categories.of(values, f"the {role} {name!r}", decoded(names).tolist())
-        return Categories.of(values, f"the {role} {name!r}")
+                return decoded(names).tolist()
+        return None

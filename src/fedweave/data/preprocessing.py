@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedweave.data.samples import require_memory
+from fedweave.core.memory import require_memory
 
 _BLOCK_VALUES = 1 << 17  # a float64 block stays in cache
 _CHANNELS = (1, 2, 3, 4)
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_LARGEST_VOCABULARY = 1_000_000
 _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get from rounding alone
 
 
@@ -21,27 +22,35 @@ _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get f
 class Preprocessing:
     """Puts images' channels first, and computes `(x - mean) / deviation` along one axis of a row."""
 
+    form: ClassVar[str] = "array"
+    vocabulary: ClassVar[None] = None
     stored_shape: tuple[int, ...]
     mean: list[float]
     deviation: list[float]
     axis: int = 0
+    of_bytes: bool = False
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored)
 
     @classmethod
     def identity(cls, x: np.ndarray) -> Self:
-        return cls(x.shape[1:], [0.0], [1.0])
+        return cls(x.shape[1:], [0.0], [1.0], 0, x.dtype == np.uint8)
 
     @classmethod
     def imagenet(cls, x: np.ndarray) -> Self:
-        if x.dtype != np.uint8 or arranged(x).ndim != 4 or arranged(x).shape[1] != 3:
-            raise ValueError(f"ImageNet's scaling needs colour images of bytes, not {x.dtype} of shape {x.shape[1:]}")
+        if len(x.shape) != 4 or x.dtype != np.uint8 or _row_shape(x)[0] != 3:
+            kind = getattr(x, "dtype", "a table")
+            raise ValueError(f"ImageNet's scaling needs colour images of bytes, not {kind} of shape {x.shape[1:]}")
         mean, deviation = ([255 * value for value in each] for each in _IMAGENET)
-        return cls(x.shape[1:], mean, deviation)
+        return cls(x.shape[1:], mean, deviation, 0, True)
 
     @classmethod
     def fit(cls, x: np.ndarray, rows: np.ndarray, sequences: bool) -> Self:
         """From the finite values in `rows`: per channel for images, and per column for tables and sequences."""
-        axis = 2 if sequences and x.ndim == 3 and x.dtype != np.uint8 else 0
-        shared = x.ndim == 2 and x.dtype == np.uint8  # flattened pixels, of which some hardly ever vary
+        axis = 2 if sequences and len(x.shape) == 3 and x.dtype != np.uint8 else 0
+        shared = len(x.shape) == 2 and x.dtype == np.uint8  # flattened pixels, of which some hardly ever vary
         origin, count, total, squares = np.zeros((4, 1))
         for span, block in _blocks(x, rows):
             values = (
@@ -57,16 +66,14 @@ class Preprocessing:
             total, squares = total + values.sum(1), squares + np.einsum("ij,ij->i", values, values)
         offset = total / np.maximum(count, 1)
         mean, deviation = origin + offset, np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
-        deviation = np.where(deviation > _ROUNDING * abs(mean), deviation, 1.0)
-        return cls(x.shape[1:], mean.tolist(), deviation.tolist(), axis)
+        return cls(x.shape[1:], mean.tolist(), usable_deviation(mean, deviation).tolist(), axis, x.dtype == np.uint8)
 
-    def __call__(self, x: np.ndarray | Tensor, rows: np.ndarray | None = None) -> Tensor:
+    def __call__(self, x: Any, rows: np.ndarray | None = None) -> Tensor:
         """All of `x`, or the given rows, as float32."""
-        x = np.asarray(x)
-        if x.shape[1:] != tuple(self.stored_shape):
-            raise ValueError(f"expected rows of shape {tuple(self.stored_shape)}, not {x.shape[1:]}")
-        rows, shape = np.arange(len(x)) if rows is None else rows, arranged(x).shape[1:]
-        require_memory(x.nbytes + 4 * len(rows) * math.prod(shape))
+        x = x if isinstance(getattr(x, "dtype", None), np.dtype) else np.asarray(x)  # lazy images stay so
+        self._check_shape(x)
+        rows, shape = np.arange(len(x)) if rows is None else rows, _row_shape(x)
+        require_memory(4 * len(rows) * math.prod(shape))
         mean, deviation = (
             np.reshape(each, (-1,) + (1,) * (len(shape) - 1 - self.axis)) for each in (self.mean, self.deviation)
         )
@@ -75,6 +82,53 @@ class Preprocessing:
             block -= mean
             np.multiply(block, 1 / deviation, out=inputs.numpy()[span])
         return inputs
+
+    def check(self, x: np.ndarray) -> None:
+        """Refuse new rows that would give wrong answers without a sign."""
+        self._check_shape(x)
+        if self.of_bytes and x.dtype.kind == "f" and np.nanmax(x) <= 1 < max(self.mean):
+            raise ValueError("the model was trained on values from 0 to 255, and these end at 1; multiply them by 255")
+
+    def _check_shape(self, x: np.ndarray) -> None:
+        if x.shape[1:] != tuple(self.stored_shape):
+            raise ValueError(f"expected rows of shape {tuple(self.stored_shape)}, not {x.shape[1:]}")
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """Integers that stay as they are."""
+
+    form: ClassVar[str] = "tokens"
+    vocabulary: int
+
+    @classmethod
+    def fit(cls, x: np.ndarray) -> Self:
+        cls(_LARGEST_VOCABULARY)._check(x)
+        return cls(int(x.max()) + 1)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored)
+
+    def __call__(self, x: np.ndarray, rows: np.ndarray | None = None) -> Tensor:
+        self._check(ids := x if rows is None else x[rows])
+        return torch.from_numpy(ids.astype(np.int64))
+
+    def _check(self, x: np.ndarray) -> None:
+        if x.min() < 0 or x.max() >= self.vocabulary:
+            raise ValueError(
+                f"token ids must lie from 0 to {self.vocabulary - 1:,}, but lie from {x.min():,} to {x.max():,}; "
+                "store measurements as floats"
+            )
+
+
+def usable_deviation(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """1 for a constant."""
+    return np.where(deviation > _ROUNDING * abs(mean), deviation, 1.0)
+
+
+def _row_shape(x: np.ndarray) -> tuple[int, ...]:
+    return arranged(np.empty((0, *x.shape[1:]))).shape[1:]
 
 
 def arranged(x: np.ndarray) -> np.ndarray:

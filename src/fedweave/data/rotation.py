@@ -41,8 +41,8 @@ class Rotated(Partition):
     def as_held(self, x: np.ndarray, owners: np.ndarray) -> np.ndarray:
         from scipy.ndimage import rotate  # which most runs need not import
 
-        if arranged(x).ndim != 4:
-            raise ValueError(f"the partition rotated needs images, but the rows have shape {x.shape[1:]}")
+        if not isinstance(x, np.ndarray) or arranged(x).ndim != 4:
+            raise ValueError(f"the partition rotated needs images in memory, but the rows have shape {x.shape[1:]}")
         turned, black = np.empty(x.shape, np.result_type(x, np.uint8)), float(np.nanmin(x))
         for client, angle in enumerate(self.angles):
             own = arranged(x[owners == client]).astype(np.result_type(x, np.float32))

@@ -1,76 +1,122 @@
 """Choosing the reader for a path."""
 
 import gzip
+import os
 import zipfile
 import zlib
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from glob import glob, has_magic
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
-
-from fedweave.core.settings import Settings
+from fedweave.core.errors import blaming
+from fedweave.core.loading import anchored, load
+from fedweave.core.randomness import borrowed_globals
+from fedweave.data import hub
 from fedweave.data.idx import is_idx, read_idx
+from fedweave.data.images import IMAGES, read_image_folders
+from fedweave.data.leaf import read_leaf
 from fedweave.data.npz import read_npz
-from fedweave.data.samples import Categories, Samples, make_samples
+from fedweave.data.own import read_own
+from fedweave.data.samples import Categories, Samples, Targets, make_samples
+from fedweave.data.settings import DIGITS, DataSettings
 from fedweave.data.svhn import is_svhn, read_svhn
+from fedweave.data.tables.reader import read_tables
+from fedweave.data.tables.sheets import DELIMITED, PARQUET, WORKBOOKS
+from fedweave.data.texts import read_speeches
 
-DIGITS = "digits"
+TEXT, NPZ, JSON = (".txt",), (".npz",), (".json",)
+TABLES = (*DELIMITED, *WORKBOOKS, *PARQUET)
 
-Names = Annotated[tuple[int | str, ...], Field(min_length=1)]
+_FORMATS = "CSV, TSV, Excel, Parquet, NPZ, LEAF's JSON, text, IDX and SVHN files, or folders of these or of images"
+_MOST_FILES = 20_000_000
+_NOT_DATA = (".", "~$", "__MACOSX", "README", "LICEN")  # hidden files, Excel's locks, and what comes with a download
 
 
-class DataSettings(Settings):
-    """Where the rows come from, and how they are prepared."""
+def is_factory(path: str) -> bool:
+    return ".py:" in path or path.endswith(".py")
 
-    path: str = Field(default=DIGITS, min_length=1, description="An NPZ file, IDX or SVHN files, or `digits`.")
-    features: str | None = Field(default=None, description="The NPZ array of features. Default: `x` or the like.")
-    label: str | None = Field(default=None, description="The NPZ array of labels. Default: `y` or the like.")
-    client: str | None = Field(default=None, description="The NPZ array that says whose each row is.")
-    test_share: float = Field(default=0.2, ge=0, lt=1, description="The share of each client's rows kept for testing.")
-    test_clients: Annotated[float, Field(gt=0, lt=1)] | Names | None = Field(
-        default=None, description="Test on whole clients instead, which never train: a share of them, or their names."
-    )
-    min_rows: int = Field(default=1, ge=1, description="Leave out the clients that have fewer rows than this.")
-    standardise: bool | Literal["imagenet"] = Field(
-        default=True, description="Scale the features to mean 0 and deviation 1, or images as for ImageNet's models."
-    )
 
-    @field_validator("test_clients", mode="before")
-    @classmethod
-    def _one_name(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+def names_no_file(path: str) -> bool:
+    """Whether it means the same in every folder."""
+    return path.lower() == DIGITS or path.startswith(hub.PREFIX) or bool(hub.short_name(path))
 
-    @property
-    def is_embedded(self) -> bool:
-        return self.path.lower() == DIGITS
 
-    def read(self) -> Samples:
-        try:
-            return self._read(Path(self.path).expanduser())
-        except ValueError as error:
-            raise ValueError(f"{self.path}: {error}") from error
-        except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"{self.path}: a file is damaged or cut short ({error})") from error
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path}: a file is damaged or cut short ({error})") from error
 
-    def _read(self, path: Path) -> Samples:
-        if not (self.is_embedded or path.exists()):
-            raise ValueError("there is no such file or folder")
-        if self.is_embedded:
-            read = _digits
-        elif is_svhn(path):
-            read = partial(read_svhn, path)
-        elif is_idx(path):
-            read = partial(read_idx, path)
-        else:
-            if path.suffix.lower() != ".npz":
-                raise ValueError(
-                    "only NPZ files (*.npz), IDX files (like train-images-idx3-ubyte.gz) and SVHN's (*.mat) can be read"
-                )
-            return read_npz(path, self.features, self.label, self.client)
-        if named := next((key for key in ("features", "label", "client") if getattr(self, key)), None):
-            raise ValueError(f"this data has images and labels but no named arrays, so data.{named} does not apply")
-        return read()
+
+def read_samples(data: DataSettings) -> Samples:
+    with naming(data.path):
+        return _read(data, Path(data.path).expanduser())
+
+
+def _read(data: DataSettings, path: Path) -> Samples:
+    if data.path.lower() == DIGITS or is_svhn(path) or is_idx(path):
+        data.refuse("this data has images and labels but no named arrays", "features", "label", "client", "domain")
+        if data.task not in (None, "classification"):
+            raise ValueError(f"its labels are classes, so the task cannot be {data.task}")
+        return _digits() if data.path.lower() == DIGITS else read_svhn(path) if is_svhn(path) else read_idx(path)
+    if names_no_file(data.path) or hub.is_saved(path):
+        return hub.read_hub(data)
+    if is_factory(data.path):
+        return read_own(made_by(data.path), data)
+    kind, files = files_at(path)
+    if kind == IMAGES:
+        return read_image_folders(Path(os.path.commonpath([path, *files])), files, data)
+    if kind == NPZ:
+        return read_npz(only_one(files), data)
+    if kind == JSON:
+        return read_leaf(files, data)
+    return read_speeches(files, data) if kind == TEXT and not (data.label or data.text) else read_tables(files, data)
+
+
+def only_one(files: list[Path]) -> Path:
+    if len(files) > 1:
+        raise ValueError(f"this holds {len(files):,} NPZ files; name one, with an array that says whose each row is")
+    return files[0]
+
+
+def made_by(reference: str) -> object:
+    factory = load(anchored(reference, Path()))
+    with borrowed_globals(), blaming("the function fails"):
+        return factory() if callable(factory) else factory
+
+
+def files_at(path: Path) -> tuple[tuple[str, ...], list[Path]]:
+    """The files of the most common kind that a path or pattern leads to, and that kind's endings."""
+    is_pattern = not path.exists() and has_magic(str(path))
+    found = [Path(each) for each in glob(str(path), recursive=True)] if is_pattern else [path] * path.exists()  # noqa: PTH207
+    if not found:
+        raise ValueError("there is no such file or folder")
+    files = [file for each in found for file in (_within(each) if each.is_dir() else [each])]
+    kinds = {
+        kind: [file for file in files if file.suffix.lower() in kind] for kind in (IMAGES, TABLES, JSON, TEXT, NPZ)
+    }
+    kind = max(kinds, key=lambda each: len(kinds[each]))
+    if not kinds[kind]:
+        raise ValueError(f"only {_FORMATS} can be read")
+    return kind, sorted(kinds[kind], key=lambda file: (str(file).lower(), str(file)))
+
+
+def _within(folder: Path) -> list[Path]:
+    files, seen = list[Path](), set[str]()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen or "experiment.toml" in names:  # a loop of links, or a run
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(_NOT_DATA))
+        files += [Path(parent, name) for name in names if not name.startswith(_NOT_DATA)]
+        if len(files) > _MOST_FILES:
+            raise ValueError(f"this folder has over {_MOST_FILES:,} files")
+    return files
 
 
 def _digits() -> Samples:
@@ -78,4 +124,4 @@ def _digits() -> Samples:
     from sklearn.datasets import load_digits  # takes most of a second to import
 
     digits = load_digits()
-    return make_samples(digits.images, Categories.of(digits.target, "the label"))
+    return make_samples(digits.images, Targets(Categories.of(digits.target, "the label")))

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedweave.data.samples import Categories, Samples, make_samples, require_memory
+from fedweave.core.memory import require_memory
+from fedweave.data.samples import Categories, Samples, Targets, make_samples
 
 _USUAL_FILES = ("train_32x32.mat", "test_32x32.mat")
 
@@ -12,7 +13,7 @@ _USUAL_FILES = ("train_32x32.mat", "test_32x32.mat")
 def _files(path: Path) -> list[Path]:
     if path.is_dir():
         return sorted((file for file in path.iterdir() if file.name.lower() in _USUAL_FILES), reverse=True)
-    return [path] if path.suffix.lower() == ".mat" else []
+    return [path] if path.suffix.lower() == ".mat" and path.exists() else []
 
 
 def is_svhn(path: Path) -> bool:
@@ -23,7 +24,7 @@ def read_svhn(path: Path) -> Samples:
     images, labels = zip(*map(_read_file, _files(path)), strict=True)
     # SVHN gives the digit 0 the label 10.
     digits = Categories.of(np.concatenate(labels) % 10, "the label")
-    return make_samples(np.concatenate(images), digits)
+    return make_samples(np.concatenate(images), Targets(digits))
 
 
 def _read_file(file: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from fedweave.core.batches import Inputs
 from fedweave.core.drifting import Drifting
-from fedweave.core.errors import TrainingError, name_clients
+from fedweave.core.errors import TrainingError, blaming, name_clients
 from fedweave.core.lazy import LazyClients
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
-from fedweave.engine.rehearsal import blaming
 from fedweave.engine.rows import DriftingRows, Rows, TensorRows, labels_outside, read_rows, row_type
 
-ClientData = tuple[Any, Any] | Drifting | Dataset[Any]
+ClientData = tuple[Any, Any] | Mapping[str, Any] | Drifting | Dataset[Any]
 Population = Sequence[ClientData] | Mapping[Any, ClientData] | LazyClients
 
 _MOST_CLIENTS = 100_000_000  # even one that is never built takes some 30 bytes
@@ -36,7 +36,7 @@ def read_clients(population: Population, purpose: str, dtype: torch.dtype, class
 
 
 class Clients:
-    """`purpose` is `train` or `test`."""
+    """`purpose` is `train`, `test` or `validation`."""
 
     is_lazy = False
 
@@ -77,10 +77,11 @@ class Clients:
     def describe(self, indices: Sequence[int]) -> str:
         return f"{name_clients([self.names[index] for index in indices])} ({self.purpose} data)"
 
-    def two_rows(self) -> tuple[int, Tensor, Tensor]:
+    def two_rows(self) -> tuple[int, Inputs, Tensor]:
         """The largest client that was read at the start, and the smallest batch that BatchNorm takes."""
         client, rows = self._largest
-        return client, *rows.take(np.arange(2) % len(rows))
+        x, y = rows.take(np.arange(2) % len(rows))
+        return client, x, y
 
     def _read_first(self, population: Any) -> dict[int, Rows]:
         return {index: self._read(index, population[name]) for index, name in enumerate(self.names)}
@@ -92,7 +93,7 @@ class Clients:
             raise ValueError(f"{self.describe([index])}: {error}") from error
         if not len(rows):
             rows = TensorRows(torch.empty(0), torch.empty(0))
-        elif isinstance(rows, DriftingRows) and self.purpose == "test":
+        elif isinstance(rows, DriftingRows) and self.purpose != "train":
             rows = rows.pooled()
         self.sizes[index] = len(rows)
         return rows

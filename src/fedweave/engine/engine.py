@@ -16,7 +16,7 @@ from fedweave.engine.compiled.team import CompiledTeam
 from fedweave.engine.general.team import GeneralTeam
 from fedweave.engine.job import Job
 from fedweave.engine.recycler import Recycler
-from fedweave.engine.scoring import Scores
+from fedweave.engine.scoring import Request, Scores
 
 Path = Literal["auto", "compiled", "general"]
 
@@ -70,22 +70,23 @@ class Engine:
         self._team.rest()
         return answers
 
-    def evaluate(self, model: Snapshot, clients: np.ndarray, seed: int, states: Mapping[int, Any]) -> Scores:
-        """These test clients' scores, which are zero for one that has no rows.
+    def evaluate(self, model: Snapshot, clients: np.ndarray, request: Request, states: Mapping[int, Any]) -> Scores:
+        """These clients' scores, which are zero for one that has no rows.
 
         Those in `states` are scored on their personal models.
         """
-        test, scores, adding = self._job.test, Scores.zeros(len(clients), self._job), threading.Lock()
-        assert test
+        test, scores, adding = (
+            self._job.populations[request.purpose],
+            Scores.zeros(len(clients), self._job),
+            threading.Lock(),
+        )
 
         def score_chunk(lane: int, places: np.ndarray) -> None:
-            members, own_seed = clients[places].tolist(), derive(seed, "chunk", int(places[0]))
+            members, seed = clients[places].tolist(), derive(request.seed, "chunk", int(places[0]))
             own = [states.get(client) for client in members]
-            scores.clients[places], tally = self._team.run(
-                lane, lambda one: one.evaluate(model, members, own, own_seed)
-            )
+            part = self._team.run(lane, lambda one: one.evaluate(model, members, own, request._replace(seed=seed)))
             with adding:
-                np.add(scores.classes, tally, out=scores.classes)
+                scores.fill(places.tolist(), part)
 
         with use_cores() as cores:
             for first in range(0, len(clients), test.loaded_at_once):

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from fedweave.core.batches import PADDING, Inputs, each, logits_of
+from fedweave.core.errors import blaming
 from fedweave.core.flat import FlatView, copy_model
 from fedweave.core.parts import Need
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.randomness import borrowed_globals, derive, generator, global_state, seed_globals
 from fedweave.engine.augmenting import Augmentation, augmented
 from fedweave.engine.clients import Clients, Population, read_clients
-from fedweave.engine.rehearsal import Rehearsal, blaming
+from fedweave.engine.losses import Loss, fitted_loss, is_plain_cross_entropy, loss_of, plainly, token_loss
+from fedweave.engine.rehearsal import Rehearsal
 from fedweave.engine.rows import TensorRows, labels_outside
-
-Loss = Callable[[Any, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Job:
     """The caller's own model, or what the local program made of a copy. Nothing runs or changes it."""
     view: FlatView
     pipeline: Pipeline
-    train: Clients
-    test: Clients | None
+    populations: dict[str, Clients]
+    """By purpose: `train`, and perhaps `test` and `validation`."""
     loss: Loss
     classifies: bool
     """Whether the loss is plain cross-entropy on one valid label per row."""
@@ -42,11 +42,28 @@ class Job:
     augment: Augmentation | None
     pools: bool
     """Whether several clients' rows may share a batch in evaluation."""
+    sample: tuple[Any, Tensor]
+    """The output for two rows, as metrics get it, and their targets."""
+    activation_bytes: int
+    """What autograd keeps for each row of a batch."""
+
+    @property
+    def train(self) -> Clients:
+        return self.populations["train"]
+
+    @property
+    def test(self) -> Clients | None:
+        return self.populations.get("test")
 
     @property
     def scores(self) -> bool:
         """Whether the model ever runs in evaluation mode."""
-        return bool(self.test or self.pipeline.held_out or self.pipeline.needs(Need.LOSSES))
+        return bool(len(self.populations) > 1 or self.pipeline.held_out or self.pipeline.needs(Need.LOSSES))
+
+    @property
+    def output_bytes(self) -> int:
+        """Of one row."""
+        return self.sample[0].nbytes // 2 if isinstance(self.sample[0], Tensor) else 0
 
 
 def prepare_job(
@@ -54,28 +71,30 @@ def prepare_job(
     pipeline: Pipeline,
     train: Population,
     test: Population | None,
-    loss: Loss | None,
+    loss: Loss | str | None,
     augment: Augmentation | None = None,
     seed: int = 0,
+    validation: Population | None = None,
 ) -> Job:
     """Raises a `ValueError` that names the client whose data does not fit the model or the loss."""
-    view, loss = FlatView(model), F.cross_entropy if loss is None else loss
-    if isinstance(loss, type) or not callable(loss):
-        raise ValueError(f"loss must be a function of (output, target), such as nn.MSELoss(), not {loss!r}")
-    dtype, plain = input_type(model), _is_plain_cross_entropy(loss)
+    view, loss = FlatView(model), loss_of(loss)
+    plain, given = is_plain_cross_entropy(loss), {"train": train, "test": test, "validation": validation}
     with borrowed_globals(), torch.enable_grad():
-        trained = read_clients(train, "train", dtype, plain)
+        populations = _read_populations(given, input_type(model), plain)
+        trained = populations["train"]
         pipeline = replace(pipeline, schedule=pipeline.schedule.fitted(trained.has_data))
-        tested = None if test is None else read_clients(test, "test", dtype, plain)
-        if tested and tested.row_type != trained.row_type:
-            everyone = tested.describe(tested.sizes.nonzero()[0].tolist())
-            raise ValueError(f"{everyone}: rows have {tested.row_type}, but training rows have {trained.row_type}")
         (client, x, y), rehearsal = trained.two_rows(), Rehearsal(model)
+        if isinstance(x, dict):
+            _refuse_dictionaries(pipeline, augment)
         with blaming(f"the model fails on {trained.describe([client])}, with {trained.row_type}"):
-            output = rehearsal.model.train()(x)
-        labelled = isinstance(output, Tensor) and output.ndim == y.ndim + 1 and not y.is_floating_point()
-        in_range = [labelled and _labels_in_range(each, output.detach(), loss) for each in (trained, tested) if each]
-        classifies, before = plain and all(in_range) and output.ndim == 2, global_state()
+            output = rehearsal.run(each(Tensor.clone, x))
+        loss = fitted_loss(loss, x, output, y)
+        inner, logits, target = plainly(loss, output, y)
+        labelled = isinstance(logits, Tensor) and logits.ndim == y.ndim + 1 and not y.is_floating_point()
+        in_range = [labelled and _labels_in_range(own, logits.detach(), inner) for own in populations.values()]
+        classifies, before = plain and all(in_range) and logits.ndim == 2, global_state()
+        shown = logits_of(logits)
+        sample = shown.detach().clone() if isinstance(shown, Tensor) else None, target.clone()
         with blaming(f"the loss fails on the model's output for {trained.describe([client])}"):
             value = loss(output, y)
         if not (isinstance(value, Tensor) and value.numel() == 1):
@@ -85,13 +104,13 @@ def prepare_job(
             with blaming("the augmentation fails"):
                 augmented(augment, x.clone(), generator(0, "augment"))
         is_random = global_state() != before
-        classes, target_size = output.shape[1] if labelled and y.ndim == 1 else 0, _target_size(trained, y)
-        for clients in filter(None, (trained, tested)) if classifies else ():
+        classes, target_size = logits.shape[1] if labelled and y.ndim == 1 else 0, _target_size(trained, y)
+        for clients in populations.values() if classifies else ():
             clients.classes = classes
-        pools = all(each.in_memory for each in (trained, tested) if each) and rehearsal.keeps_rows_apart(x)
+        pools = all(own.in_memory for own in populations.values()) and rehearsal.keeps_rows_apart(x)
         hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
-        facts = classifies, classes, is_random, target_size, hooks, augment, pools
-        return _with_own_model(Job(model, view, pipeline, trained, tested, loss, *facts), x, y, seed)
+        facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample, rehearsal.kept_bytes // 2
+        return _with_own_model(Job(model, view, pipeline, populations, loss, *facts), x, y, seed)
 
 
 def input_type(model: nn.Module) -> torch.dtype:
@@ -99,11 +118,34 @@ def input_type(model: nn.Module) -> torch.dtype:
     return next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
 
 
-def _with_own_model(job: Job, x: Tensor, y: Tensor, seed: int) -> Job:
+def _read_populations(given: dict[str, Population | None], dtype: torch.dtype, plain: bool) -> dict[str, Clients]:
+    populations = {
+        purpose: read_clients(population, purpose, dtype, plain)  # type: ignore[arg-type]
+        for purpose, population in given.items()
+        if population is not None or purpose == "train"
+    }
+    for clients in populations.values():
+        if clients.row_type != (trained := populations["train"].row_type):
+            everyone = clients.describe(clients.sizes.nonzero()[0].tolist())
+            raise ValueError(f"{everyone}: rows have {clients.row_type}, but training rows have {trained}")
+    return populations
+
+
+def _refuse_dictionaries(pipeline: Pipeline, augment: Augmentation | None) -> None:
+    for part, needs_tensors in (
+        (pipeline.local.title, pipeline.local.defines("prepare") or pipeline.local.defines("answer")),
+        ("gradient inversion", pipeline.needs(Need.REPLAY)),
+        ("augmentation", augment),
+    ):
+        if needs_tensors:
+            raise ValueError(f"{part} needs a batch's inputs as one tensor, and these are a dictionary")
+
+
+def _with_own_model(job: Job, x: Inputs, y: Tensor, seed: int) -> Job:
     """Let the local program fit itself to the model, and change the model."""
     local = job.pipeline.local
     if local.defines("fitted"):
-        local = local.fitted(copy_model(job.model), x.clone(), y)
+        local = local.fitted(copy_model(job.model), each(Tensor.clone, x), y)
         job = replace(job, pipeline=replace(job.pipeline, local=local))
     if not local.defines("prepare"):
         return job
@@ -111,7 +153,7 @@ def _with_own_model(job: Job, x: Tensor, y: Tensor, seed: int) -> Job:
     copied = copy_model(job.model)
     hooks = dict(zip(job.view.parameters(copied), job.gradient_hooks, strict=True))
     view = FlatView(model := local.prepare(copied, x.clone()))
-    own_hooks = [hooks.get(each, []) for each in view.parameters(model)]
+    own_hooks = [hooks.get(parameter, []) for parameter in view.parameters(model)]
     pools = job.pools and Rehearsal(model).keeps_rows_apart(x)
     return replace(job, model=model, view=view, gradient_hooks=own_hooks, pools=pools)
 
@@ -123,15 +165,9 @@ def _target_size(clients: Clients, sample: Tensor) -> float:
     return float(torch.stack([y.nan_to_num(0, 0, 0).abs().max() for y in stored]).median())
 
 
-def _is_plain_cross_entropy(loss: Loss) -> bool:
-    if type(loss) is nn.CrossEntropyLoss:
-        return loss.weight is None and loss.reduction == "mean" and not loss.label_smoothing and loss.ignore_index < 0
-    return loss is F.cross_entropy
-
-
 def _labels_in_range(clients: Clients, output: Tensor, loss: Loss) -> bool:
     """Whether every label is one of the model's classes. Others are refused, unless the loss itself takes them."""
-    classes, in_range = output.shape[1], True
+    classes, in_range = output.shape[-1 if loss is token_loss else 1], True
     for index, rows in clients.rows.items():
         if not (isinstance(rows, TensorRows) and len(rows)):
             continue
@@ -139,9 +175,17 @@ def _labels_in_range(clients: Clients, output: Tensor, loss: Loss) -> bool:
         if labels.min() >= 0 and labels.max() < classes:
             continue
         in_range = False
-        try:
-            for part in rows.y.split(64):
-                loss(output[:1].repeat_interleave(len(part), 0), part)
-        except (IndexError, RuntimeError) as error:
-            raise ValueError(f"{clients.describe([index])}: {labels_outside(labels, classes)}") from error
+        if not _takes(loss, output, rows.y, classes):
+            raise ValueError(f"{clients.describe([index])}: {labels_outside(labels, classes)}")
     return in_range
+
+
+def _takes(loss: Loss, output: Tensor, labels: Tensor, classes: int) -> bool:
+    if loss is token_loss:  # whose outputs are too large to try
+        return bool(((labels == PADDING) | ((labels >= 0) & (labels < classes))).all())
+    try:
+        for part in labels.split(64):
+            loss(output[:1].repeat_interleave(len(part), 0), part)
+    except (IndexError, RuntimeError):
+        return False
+    return True

@@ -1,21 +1,14 @@
 """Running a copy of the model once, to refuse what would otherwise train wrongly without a sign."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedweave.core.batches import Inputs, forward
+from fedweave.core.errors import blaming
 from fedweave.core.flat import copy_model
-
-
-@contextmanager
-def blaming(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"{problem}: {type(error).__name__}: {error}") from error
 
 
 class Rehearsal:
@@ -29,6 +22,22 @@ class Rehearsal:
         for parameter in self.model.parameters():
             if parameter.requires_grad:  # so that a frozen moving average of them shows
                 parameter.data.mul_(1.01)
+
+    def run(self, x: Inputs) -> Any:
+        """The output in training. It notes in `kept_bytes` what autograd keeps of the activations."""
+        kept: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if tensor.layout == torch.strided:
+                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        self.model.train()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = forward(self.model, x)
+        own = {each.untyped_storage().data_ptr() for each in self.model.parameters() if each.layout == torch.strided}
+        self.kept_bytes = sum(size for address, size in kept.items() if address not in own)
+        return output
 
     def check(self, value: Tensor, loss: Callable[..., Tensor]) -> None:
         """`value` is the loss of the copy's output in training."""
@@ -52,8 +61,9 @@ class Rehearsal:
             if parameter.requires_grad:
                 parameter.add_(torch.randn_like(parameter), alpha=0.01)
         others = 1 - 2 * x if x.is_floating_point() else x.flip(-1)
+        self.model.eval()
         try:
-            alone, together = (self.model.eval()(rows) for rows in (x.clone(), torch.cat([others[:1], x, others])))
+            alone, together = (self.model(rows) for rows in (x.clone(), torch.cat([others[:1], x, others])))
         except Exception:  # the run names the cause, if it ever evaluates
             return False
         if not (isinstance(alone, Tensor) and alone.shape[:1] == (len(x),) and len(together) == 2 * len(x) + 1):

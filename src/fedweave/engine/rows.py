@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
+from fedweave.core.batches import PADDING, Inputs, as_pair, each, split_off_labels, tensors_of
 from fedweave.core.drifting import Drifting
+from fedweave.core.errors import blaming
 from fedweave.core.randomness import generator
 
 _PART = 256
@@ -76,17 +78,46 @@ class DatasetRows:
     def at(self, version: int) -> Self:
         return self
 
-    def take(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        batch = default_collate([self.data[row] for row in rows.tolist()])
-        if not (isinstance(batch, list | tuple) and len(batch) == 2):
-            raise ValueError("each item of a Dataset must be a pair (x, y)")
-        return _typed(batch[0], batch[1], self._dtype, self._classes)
+    def take(self, rows: np.ndarray) -> tuple[Inputs, Tensor]:
+        x, y = default_collate([as_pair(self.data[row]) for row in rows.tolist()])
+        return _typed(x, y, self._dtype, self._classes)
 
     def only(self, rows: np.ndarray) -> "DatasetRows":
         return DatasetRows(Subset(self.data, rows.tolist()), self._dtype, self._classes)
 
 
-Rows = TensorRows | DatasetRows
+class DictionaryRows:
+    """One client's rows, in memory, with inputs that go by name."""
+
+    def __init__(self, x: dict[str, Tensor], y: Tensor) -> None:
+        self.data, self.y = (x, y), y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def at(self, version: int) -> Self:
+        return self
+
+    def take(self, rows: np.ndarray) -> tuple[Inputs, Tensor]:
+        chosen = torch.from_numpy(rows)
+        return each(lambda values: values[chosen], self.data[0]), self.y[chosen]
+
+    def only(self, rows: np.ndarray) -> "DictionaryRows":
+        return DictionaryRows(*self.take(rows))
+
+
+Rows = TensorRows | DatasetRows | DictionaryRows
+
+
+def known_labels(rows: Rows) -> Tensor | None:
+    """All the targets, where they can be had without reading every row. A Dataset may have a tensor `targets`."""
+    if not isinstance(rows, DatasetRows):
+        return rows.y
+    data, places = rows.data, np.arange(len(rows))
+    while type(data) is Subset:
+        places, data = np.asarray(data.indices, np.int64)[places], data.dataset
+    listed = getattr(data, "targets", None)
+    return torch.as_tensor(listed)[places] if isinstance(listed, Tensor) and len(listed) == len(data) else None
 
 
 def in_parts(rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
@@ -101,16 +132,19 @@ def hold_out(rows: Rows, share: float, random: np.random.Generator) -> tuple[Row
 
 
 def labels_outside(labels: np.ndarray, classes: int) -> str:
-    outside = sorted(set(labels[(labels < 0) | (labels >= classes)].tolist()))[:5]
+    outside = sorted(set(labels[(labels < 0) & (labels != PADDING) | (labels >= classes)].tolist()))[:5]
     return f"has labels {outside}, but the model's {classes} outputs stand for the classes 0 to {classes - 1}"
 
 
 def row_type(rows: Rows) -> str:
     x, y = (rows.x, rows.y) if isinstance(rows, TensorRows) else rows.take(np.arange(1))
-    features, targets = (
-        f"{str(part.dtype).removeprefix('torch.')} of shape {tuple(part.shape[1:])}" for part in (x, y)
-    )
-    return f"features {features} and targets {targets}"
+    described = each(_type_of, x)
+    features = ", ".join(map(": ".join, sorted(described.items()))) if isinstance(x, dict) else described
+    return f"features {features} and targets {_type_of(y)}"
+
+
+def _type_of(values: Tensor) -> str:
+    return f"{str(values.dtype).removeprefix('torch.')} of shape {tuple(values.shape[1:])}"
 
 
 def read_rows(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
@@ -119,9 +153,14 @@ def read_rows(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
         return _drifting(data, dtype, classes)
     if pair := _stored_pair(data):
         data = pair
+    elif isinstance(data, Mapping):
+        data = split_off_labels(data)
+    elif isinstance(data, list) and data and all(isinstance(item, Mapping) for item in data):
+        with blaming("its items cannot be stacked"):
+            data = tuple(default_collate(list(map(as_pair, data))))
     if isinstance(data, IterableDataset) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise ValueError(f"expected a pair (x, y) or a Dataset with a length and indexing, not {type(data).__name__}")
-    if isinstance(data, Tensor | np.ndarray | Mapping | str) or (isinstance(data, list | tuple) and len(data) != 2):
+    if isinstance(data, Tensor | np.ndarray | str) or (isinstance(data, list | tuple) and len(data) != 2):
         raise ValueError(f"expected a pair (x, y) or a Dataset, not a {type(data).__name__} of length {len(data)}")
     if not isinstance(data, list | tuple):
         return DatasetRows(data, dtype, classes)
@@ -130,6 +169,8 @@ def read_rows(data: Any, dtype: torch.dtype, classes: bool) -> Rows:
 
 def _drifting(data: Drifting, dtype: torch.dtype, classes: bool) -> DriftingRows:
     first, later = (_paired(x, data.y, dtype, classes) for x in (data.x, data.later))
+    if not (isinstance(first, TensorRows) and isinstance(later, TensorRows)):
+        raise ValueError("drifting inputs must be tensors, not dictionaries")
     if row_type(first) != row_type(later):
         raise ValueError(f"its later rows have {row_type(later)}, but its first ones have {row_type(first)}")
     if not 0 <= data.rate < math.inf:
@@ -137,13 +178,14 @@ def _drifting(data: Drifting, dtype: torch.dtype, classes: bool) -> DriftingRows
     return DriftingRows(first.x, first.y, later.x, data.rate)
 
 
-def _paired(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> TensorRows:
+def _paired(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> Rows:
     x, y = _typed(features, targets, dtype, classes)
-    if not (x.ndim and y.ndim and len(x) == len(y)):
-        raise ValueError(
-            f"x and y must have the same number of rows, but have shapes {tuple(x.shape)} and {tuple(y.shape)}"
-        )
-    return TensorRows(x, y)
+    for values in tensors_of(x):
+        if not (values.ndim and y.ndim and len(values) == len(y)):
+            raise ValueError(
+                f"x and y must have the same number of rows, but have shapes {tuple(values.shape)} and {tuple(y.shape)}"
+            )
+    return DictionaryRows(x, y) if isinstance(x, dict) else TensorRows(x, y)
 
 
 def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
@@ -163,15 +205,17 @@ def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
     return None
 
 
-def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tuple[Tensor, Tensor]:
-    x, y = _tensor(features), _tensor(targets)
+def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tuple[Inputs, Tensor]:
+    x, y = each(_tensor, features), _tensor(targets)
     if classes and y.shape[1:] in ((), (1,)):
         if y.is_floating_point() and not (y.isfinite() & (y == y.round())).all():
             raise ValueError("class labels must be whole numbers; for other targets, pass a loss such as F.mse_loss")
         y = y.flatten().long()
     if y.dtype != torch.bool:  # as numbers, a mask would index rows
         y = y.to(dtype) if y.is_floating_point() else y.long()
-    return (x.to(dtype) if x.is_floating_point() else x).contiguous(), y.contiguous()
+    return each(
+        lambda values: (values.to(dtype) if values.is_floating_point() else values).contiguous(), x
+    ), y.contiguous()
 
 
 def _tensor(values: Any) -> Tensor:

@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedweave.core.batches import PADDING, logits_of
 from fedweave.core.errors import TrainingError
-from fedweave.engine.job import Job, Loss
+from fedweave.engine.job import Job
+from fedweave.engine.losses import Loss, plainly, token_loss
 from fedweave.engine.rows import Rows
 
 SCORE_COLUMNS = 3
 """The loss times the rows, the right answers, and the answers asked for."""
 
 _BATCH = 128
+_BATCH_BYTES = 1 << 26  # of outputs, which a language model makes by the gigabyte
 _THRESHOLDS = {
     nn.BCEWithLogitsLoss: 0,
     F.binary_cross_entropy_with_logits: 0,
@@ -31,10 +34,29 @@ class Scores(NamedTuple):
     """A row of `SCORE_COLUMNS` for each client."""
     classes: np.ndarray
     """For each of the job's classes, the right answers and the rows, over all these clients."""
+    outputs: list[list[tuple[Tensor, Tensor]]]
+    """For each client, its batches' outputs and targets, where they were asked for."""
 
     @classmethod
     def zeros(cls, clients: int, job: Job) -> Self:
-        return cls(np.zeros((clients, SCORE_COLUMNS)), np.zeros((job.classes, 2), np.int64))
+        return cls(
+            np.zeros((clients, SCORE_COLUMNS)), np.zeros((job.classes, 2), np.int64), [[] for _ in range(clients)]
+        )
+
+    def fill(self, places: Sequence[int], part: "Scores") -> None:
+        """Take in the scores of the clients at these places."""
+        self.clients[places] = part.clients
+        np.add(self.classes, part.classes, out=self.classes)
+        for at, outputs in zip(places, part.outputs, strict=True):
+            self.outputs[at] = outputs
+
+
+class Request(NamedTuple):
+    """What an evaluation is of."""
+
+    purpose: str
+    seed: int
+    keeps_outputs: bool = False
 
 
 class Piece(NamedTuple):
@@ -53,15 +75,21 @@ Describe = Callable[[list[int]], str]
 
 
 @torch.no_grad()
-def score_clients(job: Job, clients: Sequence[Rows], describe: Describe, predict: Predict) -> Scores:
+def score_clients(
+    job: Job, clients: Sequence[Rows], describe: Describe, predict: Predict, keep: bool = False
+) -> Scores:
     scores, counted = Scores.zeros(len(clients), job), np.zeros(len(clients))
-    for batch in _batches(clients, job.pools):
+    for batch in _batches(clients, job.pools, min(max(_BATCH_BYTES // max(job.output_bytes, 1), 1), _BATCH)):
         try:
-            for piece, (output, target) in zip(batch, predict(batch), strict=True):
-                answers = _answers(output, target, job.loss, scores.classes)
+            for piece, prediction in zip(batch, predict(batch), strict=True):
+                loss, output, target = plainly(job.loss, *prediction)
+                if keep:  # copies, since a loss may change them in place
+                    scores.outputs[piece.at].append((logits_of(output).clone(), target.clone()))
+                answers = _answers(output, target, loss, scores.classes)
                 if answers is None or answers[1]:  # the mean over no answers is NaN
-                    scores.clients[piece.at] += float(job.loss(output, target)) * len(target), *(answers or (0, 0))
-                    counted[piece.at] += len(target)
+                    weight = answers[1] if answers and loss is token_loss else len(target)
+                    scores.clients[piece.at] += float(loss(output, target)) * weight, *(answers or (0, 0))
+                    counted[piece.at] += weight
         except Exception as error:
             if len(batch) > 1:  # alone, the client at fault raises an error that names only itself
                 for piece in batch:
@@ -77,15 +105,15 @@ def _only(describe: Describe, at: int, _: list[int]) -> str:
     return describe([at])
 
 
-def _batches(clients: Sequence[Rows], pools: bool) -> Iterator[list[Piece]]:
+def _batches(clients: Sequence[Rows], pools: bool, size: int) -> Iterator[list[Piece]]:
     """With `pools`, small clients share a batch."""
-    batch, room = list[Piece](), _BATCH
+    batch, room = list[Piece](), size
     for at, rows in enumerate(clients):
-        for first in range(0, len(rows), _BATCH):
-            chosen = np.arange(first, min(first + _BATCH, len(rows)), dtype=np.int64)
+        for first in range(0, len(rows), size):
+            chosen = np.arange(first, min(first + size, len(rows)), dtype=np.int64)
             if batch and (len(chosen) > room or not pools):
                 yield batch
-                batch, room = [], _BATCH
+                batch, room = [], size
             batch.append(Piece(at, rows, chosen))
             room -= len(chosen)
     if batch:
@@ -96,6 +124,9 @@ def _answers(output: Any, target: Tensor, loss: Loss, tally: np.ndarray) -> tupl
     """The right answers and those asked for, or `None` where the output does not choose among classes."""
     if not isinstance(output, Tensor):
         return None
+    if loss is token_loss:
+        best, guesses = output.max(-1)
+        return int(((guesses == target) & ~best.isnan()).sum()), int((target != PADDING).sum())
     for known, threshold in _THRESHOLDS.items():
         if loss is known or type(loss) is known:
             return int((((output > threshold) == (target > 0.5)) & ~output.isnan()).sum()), target.numel()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.batches import tensors_of
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Report, Task
@@ -18,7 +19,7 @@ from fedweave.core.parts import Need
 from fedweave.core.randomness import derive
 from fedweave.engine.clients import Clients
 from fedweave.engine.rows import Rows, in_parts
-from fedweave.engine.scoring import Describe, Scores
+from fedweave.engine.scoring import Describe, Request, Scores
 from fedweave.engine.workspace import LOSS, TURN_COLUMNS, CoreWorkspace
 
 
@@ -30,8 +31,8 @@ class Trainer(Protocol):
 
     def ask(self, tasks: Sequence[Task]) -> list[Answer]: ...
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], seed: int) -> Scores:
-        """Score test clients: on `model`, or on the personal model of one whose state is not `None`."""
+    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], request: Request) -> Scores:
+        """Score clients: on `model`, or on the personal model of one whose state is not `None`."""
 
 
 class Worker(CoreWorkspace):
@@ -78,16 +79,14 @@ class Worker(CoreWorkspace):
                     answers.append(Answer(task.number, _why_unusable(own)))
         return answers
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], seed: int) -> Scores:
-        test, scores = self.job.test, Scores.zeros(len(clients), self.job)
-        assert test
+    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], request: Request) -> Scores:
+        test, scores = self.job.populations[request.purpose], Scores.zeros(len(clients), self.job)
         shared = [at for at, state in enumerate(states) if state is None]
         for places in filter(None, (shared, *([at] for at, state in enumerate(states) if state is not None))):
             used = model if places is shared else self.job.pipeline.local.personal(model, states[places[0]])
             members = [clients[at] for at in places]
-            found = self.score(used, [test.rows[client] for client in members], _namer(test, members), seed)
-            scores.clients[places] = found.clients
-            np.add(scores.classes, found.classes, out=scores.classes)
+            rows = [test.rows[client] for client in members]
+            scores.fill(places, self.score(used, rows, _namer(test, members), request.seed, request.keeps_outputs))
         return scores
 
     def _answer(self, task: Task) -> Tensor | None:
@@ -135,8 +134,10 @@ class Worker(CoreWorkspace):
         """
 
     @abstractmethod
-    def score(self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int) -> Scores:
-        """In evaluation mode."""
+    def score(
+        self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
+    ) -> Scores:
+        """In evaluation mode. With `keep`, the scores hold the outputs."""
 
 
 def _namer(population: Clients, members: Sequence[Task] | Sequence[int]) -> Describe:
@@ -147,7 +148,7 @@ def _namer(population: Clients, members: Sequence[Task] | Sequence[int]) -> Desc
 def _why_unusable(rows: Rows) -> str:
     if not len(rows):
         return "no rows"
-    finite = all(values.isfinite().all() for part in in_parts(rows) for values in part)
+    finite = all(values.isfinite().all() for x, y in in_parts(rows) for values in (*tensors_of(x), y))
     return "training diverged" if finite else "NaN or infinite values in the data"
 
 

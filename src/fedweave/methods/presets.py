@@ -1,6 +1,7 @@
 """Published methods, by name."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from fedweave.core.errors import unknown
 from fedweave.methods.local.ditto import Ditto
@@ -87,3 +88,26 @@ def preset(name: str) -> Method:
     if name.lower() not in PRESETS:
         raise unknown("method", name, PRESETS)
     return PRESETS[name.lower()].method
+
+
+def name_of(method: Method) -> str:
+    """The preset that it is, or else its parts."""
+    parts = method.schedule, method.local, *method.stages, method.rule
+    same = (name for name, each in PRESETS.items() if each.method is method)
+    return next(same, None) or " + ".join(part.title for part in parts)
+
+
+def method_of(method: Method | str) -> Method:
+    if not isinstance(method, Method | str):
+        raise ValueError(f"method must be a Method or a preset's name, not {method!r}")
+    return preset(method) if isinstance(method, str) else method
+
+
+def named_methods(given: Any) -> dict[str, Method]:
+    """From one method, a list of them, or a dict that names them."""
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [given]
+        given = {each if isinstance(each, str) else f"method {at}": each for at, each in enumerate(listed)}
+    if not given:
+        raise ValueError("there is no method to try")
+    return {str(name): method_of(method) for name, method in given.items()}

@@ -1,4 +1,4 @@
-"""A recurrent classifier."""
+"""A recurrent model."""
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from fedweave.models.architecture import Architecture, Problem
 
 
 class Lstm(Architecture):
-    """An LSTM that reads token ids, or rows of measurements, and classifies from its last step."""
+    """An LSTM that reads token ids, or rows of measurements, and answers from its last step or at each."""
 
     kind = "lstm"
     reads_sequences = True
@@ -18,11 +18,11 @@ class Lstm(Architecture):
     def _build(self, problem: Problem) -> nn.Module:
         if problem.vocabulary:
             tokens = nn.Embedding(problem.vocabulary, self.embedding)
-            return LastStep(tokens, self.embedding, self.hidden, self.layers, problem.classes)
+            return Recurrent(tokens, self.embedding, self.hidden, self.layers, problem)
         if len(problem.shape) not in (1, 3):
             raise ValueError(f"model lstm needs sequences or images, but the rows have shape {problem.shape}")
         features = problem.shape[0] * problem.shape[2] if len(problem.shape) == 3 else 1
-        return LastStep(Lines(), features, self.hidden, self.layers, problem.classes)
+        return Recurrent(Lines(), features, self.hidden, self.layers, problem)
 
 
 class Lines(nn.Module):
@@ -32,12 +32,13 @@ class Lines(nn.Module):
         return x.unsqueeze(2) if x.ndim == 2 else x.transpose(1, 2).flatten(2)
 
 
-class LastStep(nn.Module):
-    def __init__(self, steps: nn.Module, features: int, hidden: int, layers: int, classes: int) -> None:
+class Recurrent(nn.Module):
+    def __init__(self, steps: nn.Module, features: int, hidden: int, layers: int, problem: Problem) -> None:
         super().__init__()
-        self.steps = steps
+        self.steps, self.per_token = steps, problem.per_token
         self.lstm = nn.LSTM(features, hidden, layers, batch_first=True)
-        self.fc = nn.Linear(hidden, classes)
+        self.fc = nn.Linear(hidden, problem.classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc(self.lstm(self.steps(x))[0][:, -1])
+        states = self.lstm(self.steps(x))[0]
+        return self.fc(states if self.per_token else states[:, -1])

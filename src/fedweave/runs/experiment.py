@@ -1,21 +1,24 @@
 """An experiment: everything that decides a run's result."""
 
 import math
+import re
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from fedweave.core.loading import anchored, is_reference
 from fedweave.core.settings import Part, Settings
 from fedweave.data.augment import Augment
 from fedweave.data.drift import Drift
 from fedweave.data.partitions import Dirichlet, Partition
-from fedweave.data.sources import DataSettings, Names
+from fedweave.data.settings import DataSettings, Names
 from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.methods.sparsify import Sparsify
 from fedweave.models.architecture import Architecture
-from fedweave.models.catalogue import MODELS
 from fedweave.runs.tables import Table, differences, flattened, merged
+from fedweave.runtimes.comparison.contest import Rules
 from fedweave.runtimes.settings import RunSettings
 
 _DEFAULT_MODEL = "mlp"
@@ -86,6 +89,20 @@ class LeaveOut(Settings):
         return grid
 
 
+class Compare(Rules):
+    """Each method runs with each seed, on that seed's split."""
+
+    methods: tuple[str, ...] = Field(min_length=1, description="Presets, or names for which `settings` has a `preset`.")
+    settings: dict[str, dict[str, Any]] | None = Field(
+        default=None, description="By method, what differs for it alone, with the keys of `[method]`."
+    )
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _with_commas(cls, value: object) -> object:
+        return re.sub("[,;]", " ", value).lower().split() if isinstance(value, str) else value
+
+
 class Experiment(RunSettings):
     """The top level of an experiment file."""
 
@@ -94,8 +111,30 @@ class Experiment(RunSettings):
     drift: Drift | None = None
     augment: Augment | None = None
     leave_out: LeaveOut | None = None
-    model: Architecture = Field(default_factory=MODELS[_DEFAULT_MODEL])
+    compare: Compare | None = None
+    model: Architecture | None = None
     method: PresetMethod = Field(default_factory=lambda: PresetMethod(**_filled({})))
+    loss: str | None = Field(
+        default=None,
+        description="`cross_entropy`, `tokens`, `mse`, `mae`, `huber` or `file.py:function`. Default: by the task.",
+    )
+    metrics: tuple[str, ...] | None = Field(
+        default=None,
+        description="Of `auc`, `balanced_accuracy`, `rmse`, `mae`, `r2` and `file.py:function`. Default: by the task.",
+    )
+    on_round: tuple[str, ...] | None = Field(default=None, description="Callbacks, each as `file.py:function`.")
+    tensorboard: bool = Field(default=False, description="Log every round to the run folder's `tensorboard/`.")
+
+    @field_validator("loss", "metrics", "on_round", mode="before")
+    @classmethod
+    def _anchored(cls, value: Any, about: ValidationInfo) -> Any:
+        def anchor(name: Any) -> Any:
+            is_code = is_reference(name) or (about.field_name == "on_round" and isinstance(name, str))
+            return anchored(name, Path()) if is_code else name
+
+        if about.field_name == "loss" or not isinstance(value, str | list | tuple):
+            return value and anchor(value)
+        return list(map(anchor, map(str.strip, value.split(",")) if isinstance(value, str) else value))
 
     @field_validator("method", mode="before")
     @classmethod
@@ -104,8 +143,8 @@ class Experiment(RunSettings):
 
     @model_validator(mode="after")
     def _domains_are_known(self) -> Self:
-        if self.leave_out and not (self.data.client or self.partition):
-            raise ValueError("leave_out needs domains: name their array with --client, or set partition = rotated")
+        if self.leave_out and self.compare:
+            raise ValueError("compare and leave_out do not combine; list the methods in leave_out.grid.method instead")
         if self.leave_out and self.data.test_clients:
             raise ValueError("leave_out and data.test_clients both hold out clients; use one of the two")
         if self.leave_out and self.data.test_share not in (0, DataSettings().test_share):

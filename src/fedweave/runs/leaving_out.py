@@ -9,14 +9,19 @@ from pathlib import Path
 import polars as pl
 
 from fedweave.core.errors import TrainingError
+from fedweave.core.measures import ACCURACY, LOSS
+from fedweave.report.page import FILE
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
+from fedweave.runs.paths import with_absolute_paths
 from fedweave.runs.reading import with_settings
-from fedweave.runs.run import Run, materials, owned_rows, simulation_of, with_absolute_paths
+from fedweave.runs.reporting import DOMAINS, TRIALS, report_of
+from fedweave.runs.run import Run, materials, owned_rows
+from fedweave.runs.stopping import saving
+from fedweave.runtimes.callbacks import Callback
 from fedweave.runtimes.leave_out import Generalisation, Study, Trial, domains_to_leave_out
-from fedweave.runtimes.simulator import Round
 
-Watch = Callable[[Run, str], AbstractContextManager[Callable[[Round], None]]]
+Watch = Callable[[Run, str], AbstractContextManager[Callback]]
 """Given a trial's run and its candidate, what to call after each of its rounds."""
 
 
@@ -25,34 +30,32 @@ class LeavingOut:
 
     outcome: Generalisation
 
-    def __init__(self, experiment: Experiment, folder: Path | None) -> None:
-        if folder:
+    def __init__(self, experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
+        if folder and not resumes:
             require_unused(folder)
         assert experiment.leave_out
         wanted, grid = experiment.leave_out.domains, experiment.leave_out.grid
         choices = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
         self.candidates = {_label(each) or experiment.method.preset: _candidate(experiment, each) for each in choices}
         self._rows = owned_rows(experiment)
+        if self._rows.partition and not experiment.partition:
+            raise ValueError("leave_out needs domains: name their column with --client, or set partition = rotated")
         known_as = f"domains of {least:,} rows or more" if (least := experiment.data.min_rows) > 1 else "domains"
         self.domains = domains_to_leave_out(self._rows.owners.names, None if wanted == "each" else wanted, known_as)
         for candidate in self.candidates:  # refuses now what would otherwise be refused hours from now
             trial = self._without(self.domains[0], candidate)
-            simulation_of(trial, *materials(trial, self._rows))
+            materials(trial, self._rows).simulation(trial)
         self._study, self._folders = Study(experiment), dict[tuple[str, str], str]()
-        self.folder = RunFolder(folder, with_absolute_paths(experiment), None, f"{experiment.method.preset}-leave-out")
+        self.folder = RunFolder(folder, f"{experiment.method.preset}-leave-out", resumes)
+        self._experiment = with_absolute_paths(experiment)
 
     def train(self, watch: Watch) -> None:
         """However it ends, the domains that finished are saved."""
-        status = "failed"
-        try:
-            for domain in self.domains:
-                self._study.add(domain, map(partial(self._attempt, watch, domain), self.candidates))
-            status = "finished"
-        except KeyboardInterrupt:
-            status = "interrupted"
-            raise
-        finally:
-            self._save(status)
+        with self.folder:
+            self.folder.begin(self._experiment)
+            with saving(self._save):
+                for domain in self.domains:
+                    self._study.add(domain, map(partial(self._attempt, watch, domain), self.candidates))
 
     def _without(self, domain: int | str, candidate: str) -> Experiment:
         experiment = self.candidates[candidate]
@@ -62,21 +65,27 @@ class LeavingOut:
 
     def _attempt(self, watch: Watch, domain: int | str, candidate: str) -> Trial:
         self._folders[str(domain), candidate] = name = f"trial-{len(self._folders) + 1}"
-        run = Run(self._without(domain, candidate), self.folder.path / name, self._rows)
+        experiment = self._without(domain, candidate)
+        made = materials(experiment, self._rows)
+        run = Run(experiment, self.folder.path / name, True, made)
         assert run.data.unseen
         try:
             with watch(run, candidate) as on_round:
                 run.train(on_round)
         except TrainingError as error:
-            return Trial(candidate, run.result, run.data.unseen, error)
-        return Trial(candidate, run.result, run.data.unseen)
+            return Trial(candidate, run.result, made.setup(experiment), run.data.unseen, error)
+        return Trial(candidate, run.result, made.setup(experiment), run.data.unseen)
 
     def _save(self, status: str) -> None:
         self.outcome = outcome = self._study.outcome()
-        for file, table in (("domains.csv", outcome.domains), ("trials.csv", outcome.trials)):
+        for file, table in ((DOMAINS, outcome.domains), (TRIALS, outcome.trials)):
             folders = [self._folders[key] for key in table.select("domain", "candidate").iter_rows()]
             self.folder.write_csv(file, table.with_columns(pl.Series("folder", folders, pl.String)))
-        self.folder.write_summary(status, {"domains": len(outcome.domains), "accuracy": outcome.accuracy})
+        self.folder.write_summary(
+            status, {"domains": len(outcome.domains), "accuracy": outcome.accuracy}, [ACCURACY, LOSS]
+        )
+        if len(outcome.domains):
+            report_of([self.folder.path]).save(self.folder.path / FILE)
 
 
 def _candidate(experiment: Experiment, settings: dict[str, object]) -> Experiment:

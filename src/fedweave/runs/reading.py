@@ -2,13 +2,14 @@
 
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from fedweave.core.text import text_of
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET, preset
@@ -29,11 +30,18 @@ _SHORTHANDS = {
         "method": "preset",
         "clock": "durations",
         "leave_out": "domains",
+        "compare": "methods",
     },
     1: dict.fromkeys(FAMILIES, "kind"),
 }
 """By depth, the tables that a bare word can stand for, and the key that it sets."""
-_SWITCHES = ("augment", "leave_out")
+_MENDS: dict[str, Callable[[str], str]] = {
+    "(?i:true|false)": str.lower,
+    r"-?(?:0,\d+|\d+,(?:\d\d?|\d{4,}))(?:[eE][-+]?\d+)?": lambda number: number.replace(",", "."),
+    '[“„][^"“”\n]*[”“]': lambda text: f'"{text[1:-1]}"',
+    r"""[-+\d.eE_]+|"[^"\n]*\"""": str,  # only a semicolon after it goes
+}
+_SWITCHES = ("augment", "leave_out", "early_stopping")
 """Tables for which `true` means their defaults."""
 
 
@@ -74,10 +82,11 @@ def _parse(file: Path) -> Table:
     if file.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"an experiment file is TOML of at most 1 MiB{hint}")
     try:
-        text = file.read_text("utf-8-sig")
+        text = _as_typed(text_of(file.read_bytes()))
+    except ValueError:
+        raise ValueError(f"an experiment file is TOML, saved as text{hint}") from None
+    try:
         table = tomllib.loads(text)
-    except UnicodeDecodeError:
-        raise ValueError(f"an experiment file is TOML, saved as UTF-8{hint}") from None
     except RecursionError:
         raise ValueError(f"settings are nested more than {_DEEPEST} deep") from None
     except tomllib.TOMLDecodeError as error:
@@ -87,6 +96,15 @@ def _parse(file: Path) -> Table:
     if not table:
         raise ValueError("the file has no settings")
     return table
+
+
+def _as_typed(text: str) -> str:
+    """Mends values that people and word processors write, that TOML refuses, and that can mean only one thing."""
+    text = re.sub("\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    for value, mend in _MENDS.items():
+        setting = rf"^([ \t]*[\w.-]+[ \t]*=[ \t]*)({value})[ \t]*;?([ \t]*(?:#.*)?)$"
+        text = re.sub(setting, lambda line: line[1] + mend(line[2]) + line[3], text, flags=re.MULTILINE)  # noqa: B023
+    return text
 
 
 def _assignment(text: str) -> tuple[str, Any]:

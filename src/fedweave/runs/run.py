@@ -1,84 +1,119 @@
 """Running an experiment."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import nn
 
 from fedweave.core.errors import TrainingError
-from fedweave.data.federation import Federation, Owned, deal, federate
-from fedweave.models.architecture import Problem
+from fedweave.core.loading import is_reference, load
+from fedweave.data.dealing import Owned, deal
+from fedweave.data.federation import Federation, federate
+from fedweave.data.sources import read_samples
+from fedweave.models.architecture import Architecture
+from fedweave.models.catalogue import usual_model
+from fedweave.report.page import FILE
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
-from fedweave.runs.paths import FILES, absolute, anchored
-from fedweave.runs.stopping import Stopping
+from fedweave.runs.paths import with_absolute_paths
+from fedweave.runs.reporting import report_of
+from fedweave.runs.stopping import saving
+from fedweave.runtimes.callbacks import Callbacks, TensorBoard, listed
 from fedweave.runtimes.leave_out import domains_to_leave_out
-from fedweave.runtimes.simulator import Result, Round, Simulation
+from fedweave.runtimes.result import Result
+from fedweave.runtimes.setup import Setup, problem_of, setup_of
+from fedweave.runtimes.simulator import Simulation
+
+
+class Materials(NamedTuple):
+    """The clients' data and the untrained model."""
+
+    data: Federation
+    architecture: Architecture
+    model: nn.Module
+
+    def setup(self, experiment: Experiment) -> Setup:
+        loss, metrics = experiment.loss and _own(experiment.loss), experiment.metrics
+        named = None if metrics is None else {each.rpartition(":")[2]: _own(each) for each in metrics}
+        return setup_of(self.model, self.data, None, None, loss, experiment.augment, named)  # type: ignore[arg-type]
+
+    def simulation(self, experiment: Experiment) -> Simulation:
+        return Simulation(self.setup(experiment), experiment.method, experiment, self.data.unseen is not None)
+
+    def resolved(self, experiment: Experiment, simulation: Simulation) -> Experiment:
+        """With absolute paths, and with the defaults that depend on the data worked out."""
+        method = experiment.method.model_copy(update={"schedule": simulation.schedule})
+        found: dict[str, object] = {"partition": self.data.partition, "model": self.architecture, "method": method}
+        found |= {"loss": experiment.loss or self.data.loss}
+        found |= {"metrics": self.data.metrics if experiment.metrics is None else experiment.metrics}
+        return with_absolute_paths(experiment.model_copy(update=found))
+
+
+def _own(name: str) -> object:
+    return load(name) if is_reference(name) else name
 
 
 def owned_rows(experiment: Experiment) -> Owned:
-    return deal(experiment.data.read(), experiment.data, experiment.partition, experiment.seed)
+    return deal(read_samples(experiment.data), experiment.data, experiment.partition, experiment.seed)
 
 
-def materials(experiment: Experiment, rows: Owned | None = None) -> tuple[Federation, nn.Module]:
-    """The clients' data and the untrained model. An experiment that leaves domains out must name just one."""
+def materials(experiment: Experiment, rows: Owned | None = None) -> Materials:
+    """An experiment that leaves domains out must name just one."""
     source, seed, model, rows = experiment.data, experiment.seed, experiment.model, rows or owned_rows(experiment)
     left_out = None
     if leave_out := experiment.leave_out:
         [left_out] = domains_to_leave_out(rows.owners.names, leave_out.domains)
         source = source.model_copy(update={"test_share": leave_out.validation_share})
-    data = federate(rows, source, seed, model.reads_sequences, experiment.drift, left_out)
-    return data, model.build(Problem(data.shape, len(data.classes), data.vocabulary), seed)
-
-
-def simulation_of(experiment: Experiment, data: Federation, model: nn.Module) -> Simulation:
-    options = data.classes, experiment.augment, data.unseen is not None
-    return Simulation(model, data.train, data.test, experiment.method, experiment, None, *options)
-
-
-def with_absolute_paths(experiment: Experiment) -> Experiment:
-    changes = {}
-    for name, (key, word) in FILES.items():
-        if path := getattr(settings := getattr(experiment, name), key, None):
-            changes[name] = settings.model_copy(update={key: absolute(path, word, Path())})
-    if leave_out := experiment.leave_out:
-        grid = anchored({"leave_out": {"grid": leave_out.grid}}, Path())["leave_out"]
-        changes["leave_out"] = leave_out.model_copy(update=grid)
-    return experiment.model_copy(update=changes)
-
-
-def resolved(experiment: Experiment, data: Federation, simulation: Simulation) -> Experiment:
-    """With absolute paths, and with the defaults that depend on the data worked out."""
-    method = experiment.method.model_copy(update={"schedule": simulation.schedule})
-    return with_absolute_paths(experiment).model_copy(update={"partition": data.partition, "method": method})
+    data = federate(rows, source, seed, bool(model and model.reads_sequences), experiment.drift, left_out)
+    model = model or usual_model(problem_of(data))
+    return Materials(data, model, model.build(problem_of(data), seed))
 
 
 class Run:
-    """An experiment that is ready to train. One that is refused leaves no folder behind."""
+    """An experiment that is ready to train. One that is refused leaves no folder behind, and changes none.
+
+    With `resumes`, it goes on from whatever the folder holds. A run that is one of a study's makes no report.
+    """
 
     result: Result
+    is_saved = False
 
-    def __init__(self, experiment: Experiment, folder: Path | None = None, rows: Owned | None = None) -> None:
-        if folder:
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: Path | None = None,
+        resumes: bool = False,
+        of_study: Materials | None = None,
+    ) -> None:
+        if folder and not resumes:
             require_unused(folder)
-        self.data, model = materials(experiment, rows)
-        self.simulation = simulation_of(experiment, self.data, model)
-        self.experiment = resolved(experiment, self.data, self.simulation)
-        self.folder = RunFolder(folder, self.experiment, self.data, experiment.method.preset)
+        made, self._reports = of_study or materials(experiment), not of_study
+        self.data, self.simulation = made.data, made.simulation(experiment)
+        self.experiment = made.resolved(experiment, self.simulation)
+        self._callbacks = listed([load(each) for each in experiment.on_round or ()])
+        log = TensorBoard("") if experiment.tensorboard else None
+        self.folder = RunFolder(folder, experiment.method.preset, resumes)
+        if log:
+            log.folder = self.folder.path / "tensorboard"
+            self._callbacks.append(log)
+        try:
+            self.simulation.keep_checkpoints(self.folder.path)
+            self.folder.begin(self.experiment, self.data, self.simulation.fingerprint)
+        except BaseException:
+            self.folder.__exit__()
+            raise
 
-    def train(self, on_round: Callable[[Round], None] | None = None) -> None:
+    def train(self, on_round: Callbacks = None) -> None:
         """However it ends, the rounds that finished are saved."""
-        status, stopping = "failed", Stopping()
-        with stopping.listening():
+        with self.folder, saving(self._save):
             try:
-                self.simulation.run(on_round)
-                status = "finished"
+                self.simulation.run([*listed(on_round), *self._callbacks])
             except ValueError as error:  # from a part; it is too late to be a refusal
                 raise TrainingError(f"round {len(self.simulation.history) + 1}: {error}") from error
-            except KeyboardInterrupt:
-                status = "interrupted"
-                raise
-            finally:
-                stopping.allowed = False
-                self.result = self.simulation.result()
-                self.folder.save(self.result, status)
+
+    def _save(self, status: str) -> None:
+        self.result = self.simulation.result()
+        self.folder.save(self.result, status)
+        self.is_saved = True
+        if self._reports:
+            report_of([self.folder.path]).save(self.folder.path / FILE)

@@ -1,8 +1,8 @@
 """Leave one domain out: train on the others, choose on their validation rows, and score the unseen one once."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,19 +12,21 @@ from torch import nn
 
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError, position
-from fedweave.core.randomness import generator
 from fedweave.engine.augmenting import Augmentation
 from fedweave.engine.clients import ClientData
 from fedweave.engine.engine import Engine
-from fedweave.engine.job import Loss, input_type, prepare_job
-from fedweave.engine.rehearsal import blaming
-from fedweave.engine.rows import hold_out, read_rows
+from fedweave.engine.job import prepare_job
+from fedweave.engine.losses import Loss
 from fedweave.methods.method import Method
+from fedweave.methods.presets import named_methods
+from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.evaluation import Evaluation
 from fedweave.runtimes.metrics import merit
+from fedweave.runtimes.result import Result
 from fedweave.runtimes.setbacks import warn
 from fedweave.runtimes.settings import RunSettings
-from fedweave.runtimes.simulator import Result, Round, Simulation, method_of
+from fedweave.runtimes.setup import Setup, by_name
+from fedweave.runtimes.simulator import Row, Simulation
 
 _MOST_DOMAINS = 100
 
@@ -42,6 +44,7 @@ class Trial(NamedTuple):
 
     candidate: str
     result: Result
+    setup: Setup
     unseen: ClientData
     error: TrainingError | None = None
     """Why it stopped early. Its finished rounds still count."""
@@ -65,16 +68,16 @@ class Generalisation:
 class Study:
     """Collects the domains' outcomes. Only the best trial so far stays in memory."""
 
-    def __init__(self, settings: RunSettings, loss: Loss | None = None) -> None:
-        self._settings, self._loss = settings, loss
-        self._domains, self._trials, self._results = list[Round](), list[Round](), dict[Any, Result]()
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings = settings
+        self._domains, self._trials, self._results = list[Row](), list[Row](), dict[Any, Result]()
 
     def add(self, domain: Any, trials: Iterable[Trial]) -> None:
-        best: tuple[tuple[float, float], Round, Trial] | None = None
+        best: tuple[tuple[float, float], Row, Trial] | None = None
         errors = []
         for trial in trials:
             result = trial.result
-            figures = result.history.row(result.round - 1, named=True) if result.round else {}
+            figures = result.figures
             found = result.round or None, figures.get("accuracy_pooled"), figures.get("test_loss")
             self._trials.append(row := dict(zip(_TRIAL, (str(domain), trial.candidate, *found), strict=True)))
             if trial.error:
@@ -86,7 +89,7 @@ class Study:
         for error in errors:
             warn(error)
         _, row, trial = best
-        figures = score_once(trial.result.model, {domain: trial.unseen}, self._loss, self._settings)
+        figures = score_once(trial.result.model, {domain: trial.unseen}, trial.setup.loss, self._settings)
         self._domains.append(row | {"accuracy": figures["accuracy"], "loss": figures["test_loss"]})
         self._results[domain] = trial.result
 
@@ -95,12 +98,12 @@ class Study:
         return Generalisation(domains, pl.DataFrame(self._trials, schema=_TRIAL), dict(self._results))
 
 
-def score_once(model: nn.Module, test: Mapping[Any, ClientData], loss: Loss | None, settings: RunSettings) -> Round:
+def score_once(model: nn.Module, test: Mapping[Any, ClientData], loss: Loss | str | None, settings: RunSettings) -> Row:
     with use_cores(1):
         job = prepare_job(model, Method().pipeline(), test, test, loss)
-    assert job.test
     with use_cores(settings.workers or available_cores()), closing(Engine(job, "general")) as engine:
-        return Evaluation(engine, job.test, (), RunSettings(rounds=1, seed=settings.seed))(job.view.read(model), 1)
+        evaluation = Evaluation(engine, job, "test", Setup(model, test), RunSettings(seed=settings.seed))
+        return evaluation.in_full(job.view.read(model), 1)
 
 
 def domains_to_leave_out(names: Sequence[Any], wanted: Iterable[object] | None, known_as: str = "domains") -> list[Any]:
@@ -124,9 +127,9 @@ def leave_one_domain_out(
     method: Method | str | Sequence[Method | str] | Mapping[str, Method | str] = "fedomg",
     held_out: Sequence[Any] | None = None,
     validation_share: float = 0.1,
-    loss: Loss | None = None,
+    loss: Loss | str | None = None,
     augment: Augmentation | None = None,
-    on_round: Callable[[Round], None] | None = None,
+    on_round: Callbacks = None,
     **settings: Any,
 ) -> Generalisation:
     """Hold out each domain in turn, and train a copy of `model` with every other domain as one client.
@@ -140,43 +143,28 @@ def leave_one_domain_out(
     """
     if not 0 < validation_share < 1:
         raise ValueError(f"validation_share must lie between 0 and 1, not {validation_share}")
-    run, candidates = RunSettings(**settings), _candidates(method)
-    named = dict(domains) if isinstance(domains, Mapping) else dict(enumerate(domains))
+    run, candidates = RunSettings(**settings), named_methods(method)
+    named = by_name(domains)
     chosen = domains_to_leave_out(list(named), [held_out] if isinstance(held_out, str | Integral) else held_out)
     prepare_job(model, Method().pipeline(), named, None, loss)  # refuses now what would fail only when scored
-    halves, study = _halves(model, named, validation_share, run.seed), Study(run, loss)
+    setup, study = Setup(model, named, loss=loss, augment=augment), Study(run)
+    for name, rows in setup.rows().items():
+        if len(rows) < 2:
+            raise ValueError(f"domain {name} needs at least two rows, to train and to validate on, but has {len(rows)}")
+    halves = setup.with_validation(validation_share, run.seed)  # which do not depend on the domain that is left out
 
     def attempt(domain: Any, candidate: str) -> Trial:
-        train, validation = ({name: half for name, half in each.items() if name != domain} for each in halves)
-        simulation = Simulation(model, train, validation, candidates[candidate], run, loss, None, augment, True)
+        train, validation = (
+            {name: half for name, half in by_name(each).items() if name != domain}
+            for each in (halves.train, halves.validation)
+        )
+        simulation = Simulation(replace(setup, train=train, test=validation), candidates[candidate], run, True)
         try:
             simulation.run(on_round)
         except TrainingError as error:
-            return Trial(candidate, simulation.result(), named[domain], error)
-        return Trial(candidate, simulation.result(), named[domain])
+            return Trial(candidate, simulation.result(), setup, named[domain], error)
+        return Trial(candidate, simulation.result(), setup, named[domain])
 
     for domain in chosen:
         study.add(domain, map(partial(attempt, domain), candidates))
     return study.outcome()
-
-
-def _candidates(given: Any) -> dict[str, Method]:
-    if not isinstance(given, Mapping):
-        listed = given if isinstance(given, list | tuple) else [given]
-        given = {each if isinstance(each, str) else f"method {at}": each for at, each in enumerate(listed)}
-    if not given:
-        raise ValueError("there is no method to try")
-    return {str(name): method_of(method) for name, method in given.items()}
-
-
-def _halves(model: nn.Module, domains: Mapping[Any, ClientData], share: float, seed: int) -> list[dict[Any, Any]]:
-    """The domains' training rows and their validation rows, which do not depend on the domain that is left out."""
-    halves: list[dict[Any, Any]] = [{}, {}]
-    for at, (name, data) in enumerate(domains.items()):
-        with blaming(f"domain {name}"):
-            rows = read_rows(data, input_type(model), False)
-        if len(rows) < 2:
-            raise ValueError(f"domain {name} needs at least two rows, to train and to validate on, but has {len(rows)}")
-        for half, part in zip(halves, hold_out(rows, share, generator(seed, "validation", at)), strict=True):
-            half[name] = part.data
-    return halves

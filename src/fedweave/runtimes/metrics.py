@@ -1,17 +1,15 @@
 """How well a model serves its clients."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import polars as pl
 
 from fedweave.core.flat import Snapshot
 from fedweave.core.local import Upload
-from fedweave.core.server import Failure
-from fedweave.engine.clients import Clients
+from fedweave.core.measures import Measure
+from fedweave.core.stored import storable
 from fedweave.methods.stages.superquantile import superquantile
 
 _PERCENTILES = {"error_p50": 50, "error_p90": 90}
@@ -25,26 +23,23 @@ METRICS = (
     "test_loss",
     "test_loss_superquantile",
 )
+RESERVED = {
+    *METRICS,
+    *("round", "seconds", "clients", "failed", "lost", "discarded", "virtual_time", "trips", "bytes_sent", "staleness"),
+    *("client", "domain", "method", "seed", "status", "loss", "updates", "slowness", "engine", "epsilon", "train_loss"),
+}
+"""Columns of the history and of the other tables, which no metric may take."""
 
 _INDEX_BYTES = 4
-_CLIENT_COLUMNS = {
-    "train_rows": pl.Int64,
-    "test_rows": pl.Int64,
-    "accuracy": pl.Float64,
-    "test_loss": pl.Float64,
-    "slowness": pl.Float64,
-    "updates": pl.Int64,
-    "failed_updates": pl.Int64,
-    "last_failure": pl.String,
-}
 
 
+@storable
 class Scored(NamedTuple):
     """One evaluation."""
 
     clients: np.ndarray
-    losses: np.ndarray
-    accuracies: np.ndarray
+    figures: dict[str, np.ndarray]
+    """By measure, each of those clients' value."""
 
 
 def per_client(scores: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -64,10 +59,23 @@ def summarise(losses: np.ndarray, accuracies: np.ndarray, sizes: np.ndarray, tai
     if len(accuracies):
         figures["accuracy"] = float(accuracies.mean())
         figures["accuracy_std"] = float(accuracies.std())
-        figures["accuracy_worst10"] = float(np.sort(accuracies)[: math.ceil(len(accuracies) / 10)].mean())
+        figures["accuracy_worst10"] = _lowest_tenth(accuracies)
         figures["accuracy_pooled"] = float(accuracies @ sizes / sizes.sum())
         figures |= zip(_PERCENTILES, np.percentile(1 - accuracies, list(_PERCENTILES.values())).tolist(), strict=True)
     return figures
+
+
+def summarise_metric(measure: Measure, values: np.ndarray, pooled: float) -> dict[str, float | None]:
+    values = values[~np.isnan(values)]
+    return {
+        measure.name: float(values.mean()) if len(values) else None,
+        measure.worst: measure.sign * _lowest_tenth(measure.sign * values) if len(values) else None,
+        measure.pooled: None if math.isnan(pooled) else float(pooled),
+    }
+
+
+def _lowest_tenth(values: np.ndarray) -> float:
+    return float(np.sort(values)[: math.ceil(len(values) / 10)].mean())
 
 
 def merit(figures: Mapping[str, Any]) -> tuple[float, float]:
@@ -83,35 +91,3 @@ def trip_bytes(model: Snapshot, upload: Upload | None) -> tuple[int, int]:
     sent = upload.values_sent(len(weights)) if upload else len(weights)
     places = min(_INDEX_BYTES * sent, math.ceil(len(weights) / 8))  # as a list, or as a bit for each value
     return weights.nbytes + buffers, min(weights.nbytes, sent * weights.element_size() + places) + buffers
-
-
-def client_table(
-    train: Clients,
-    test: Clients | None,
-    scored: Scored | None,
-    failures: list[Failure],
-    slowness: np.ndarray,
-    updates: Mapping[int, int],
-) -> pl.DataFrame:
-    """A row for every client that has training or test data; of a lazy population, for those that were built."""
-    counts = dict.fromkeys(("train_rows", "test_rows", "updates", "failed_updates"), 0)
-    rows: dict[Any, dict[str, Any]] = defaultdict(counts.copy)
-    for client in _listed(train):
-        own = {"train_rows": train.sizes.item(client), "slowness": slowness.item(client)}
-        rows[train.names[client]] |= own | {"updates": updates.get(client, 0)}
-    if test:
-        for client in _listed(test):
-            rows[test.names[client]]["test_rows"] = test.sizes.item(client)
-    if test and scored:
-        for client, loss, accuracy in zip(*(column.tolist() for column in scored), strict=True):
-            rows[test.names[client]] |= {"accuracy": accuracy, "test_loss": loss}
-    for failure in failures:
-        row = rows[train.names[failure.client]]
-        row |= {"failed_updates": row["failed_updates"] + 1, "last_failure": failure.reason}
-    names = list(rows) if all(type(name) is int for name in rows) else list(map(str, rows))
-    table = pl.DataFrame(list(rows.values()), schema=_CLIENT_COLUMNS).fill_nan(None)
-    return table.insert_column(0, pl.Series("client", names))
-
-
-def _listed(clients: Clients) -> Sequence[int]:
-    return np.flatnonzero(clients.sizes).tolist() if clients.is_lazy else range(len(clients.names))

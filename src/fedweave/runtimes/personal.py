@@ -37,18 +37,21 @@ class PersonalModels(Mapping[Any, nn.Module]):
         return f"PersonalModels({len(self)} clients)"
 
 
-def states_by_test_client(job: Job, states: Mapping[int, Any]) -> Callable[[], Mapping[int, Any]]:
-    """A test client is the training client of its name, or of its place in a list of the same length."""
-    train, test = job.train.names, job.test.names if job.test else ()
+def states_by_client(job: Job, purpose: str) -> Callable[[Mapping[int, Any]], Mapping[int, Any]] | None:
+    """How to find the states of test or validation clients among those of the training clients.
+
+    Each is the training client of its name, or of its place in a list of the same length.
+    """
+    train, test = job.train.names, job.populations[purpose].names
     if not job.pipeline.local.defines("personal"):
-        return dict
+        return None
     if isinstance(train, range) and train == test:
-        return lambda: states
+        return lambda states: states
     if isinstance(train, range) or isinstance(test, range):
         warn(
-            "train and test are not two dicts or two lists of one length, so test clients count as newcomers and are "
-            "scored on the global model; name the clients in dicts to score their personal models"
+            f"train and {purpose} are not two dicts or two lists of one length, so {purpose} clients count as "
+            "newcomers and are scored on the global model; name the clients in dicts to score their personal models"
         )
-        return dict
+        return None
     places = {name: at for at, name in enumerate(test)}
-    return lambda: {places[train[client]]: state for client, state in states.items() if train[client] in places}
+    return lambda states: {places[train[client]]: own for client, own in states.items() if train[client] in places}

@@ -3,12 +3,14 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 
 from fedweave.core.errors import ClientWarning, TrainingError, name_clients
 from fedweave.core.server import Failure, ServerState, Step
+from fedweave.core.stored import storable
 from fedweave.engine.clients import Clients
 
 # Of different clients that fail in a row. A cohort or a tier may hold only bad ones, while the others are well.
@@ -21,69 +23,80 @@ def warn(message: str) -> None:
     warnings.warn(message, ClientWarning, stacklevel=2)
 
 
+@storable
+@dataclass
+class Tally:
+    failures: list[Failure] = field(default_factory=list)
+    updates: Counter[int] = field(default_factory=Counter)
+    """By client, those that were used."""
+    failing: dict[int, Failure] = field(default_factory=dict)
+    """The clients that have failed since the last usable update."""
+    refills: int = 0
+    lost: int = 0
+    all_lost: int = 0
+    first_since_return: int = 0
+
+
 class Setbacks:
-    def __init__(self, train: Clients, state: ServerState, screened: bool) -> None:
+    def __init__(self, train: Clients, state: ServerState, screened: bool, tally: Tally) -> None:
         self._everyone = "every client failed that did not rest" if screened else "every client failed"
-        self.failures: list[Failure] = []
-        self.updates: Counter[int] = Counter()
-        """By client, those that were used."""
+        self._tally = tally
         self._names, self._population, self._state = train.names, int(np.count_nonzero(train.has_data)), state
-        self._failing: dict[int, Failure] = {}
-        """The clients that have failed since the last usable update."""
-        self._refills = self._lost = self._all_lost = self._first_since_return = 0
 
     def ended(self, number: int, returned: bool) -> None:
         """Note a trip's end. Only new trips count as lost in a row, since a cohort's timeouts all come together."""
         if returned:
-            self._lost, self._first_since_return = 0, self._state.dispatched
+            self._tally.lost, self._tally.first_since_return = 0, self._state.dispatched
             return
-        self._lost += number >= self._first_since_return
-        if self._lost >= _MOST_LOST:
+        self._tally.lost += number >= self._tally.first_since_return
+        if self._tally.lost >= _MOST_LOST:
             round_ = self._state.version + 1
-            raise TrainingError(f"round {round_}: {self._lost:,} trips in a row were lost; raise the clock's timeout")
+            raise TrainingError(
+                f"round {round_}: {self._tally.lost:,} trips in a row were lost; raise the clock's timeout"
+            )
 
     def trained(self, count: int, failures: list[Failure]) -> None:
         """Note the failures among `count` trained clients."""
         if len(failures) < count:
-            self._failing, self._refills = {}, 0
+            self._tally.failing, self._tally.refills = {}, 0
         else:
             self._all_failed(failures)
 
     def asked(self, count: int, failures: list[Failure]) -> None:
         """An answer does not yet prove that a client can train."""
         if len(failures) < count:
-            self._failing |= {failure.client: failure for failure in failures}
+            self._tally.failing |= {failure.client: failure for failure in failures}
         else:
             self._all_failed(failures)
 
     def _all_failed(self, failures: list[Failure]) -> None:
-        self._failing |= {failure.client: failure for failure in failures}
-        self._refills += 1
-        failing, round_ = self._failing.values(), failures[0].round
+        self._tally.failing |= {failure.client: failure for failure in failures}
+        self._tally.refills += 1
+        failing, round_ = self._tally.failing.values(), failures[0].round
         if (
             len(failing) >= min(_MOST_FAILING, self._population)
             or sum("diverged" in failure.reason for failure in failing) >= _MOST_DIVERGED
-            or sum(failure.client in self.updates for failure in failing) >= _MOST_PROVEN
+            or sum(failure.client in self._tally.updates for failure in failing) >= _MOST_PROVEN
         ):
             raise self._stop(round_, self._everyone)
         nobody_else = len(failing) + sum(len(held.tasks) for held in self._state.held) >= self._population
-        if self._refills >= (_TRIES_TO_FILL if nobody_else else _MOST_REFILLS):
+        if self._tally.refills >= (_TRIES_TO_FILL if nobody_else else _MOST_REFILLS):
             raise self._stop(round_, "the buffer cannot fill, since only failing clients return")
 
     def stepped(self, step: Step, is_last: bool) -> None:
-        self.failures += step.failures
-        self.updates.update(task.client for task in step.tasks)
-        self._all_lost, self._refills = self._all_lost + step.lost, 0
-        if is_last and not self.updates:
-            if self._failing:
+        self._tally.failures += step.failures
+        self._tally.updates.update(task.client for task in step.tasks)
+        self._tally.all_lost, self._tally.refills = self._tally.all_lost + step.lost, 0
+        if is_last and not self._tally.updates:
+            if self._tally.failing:
                 raise self._stop(step.round, self._everyone)
-            cause = "every trip dropped out or timed out" if self._all_lost else "the delays outlast the run"
+            cause = "every trip dropped out or timed out" if self._tally.all_lost else "the delays outlast the run"
             raise TrainingError(f"round {step.round}: no update has arrived, since {cause}")
         for cause in self._causes(step.failures):
             warn(f"round {step.round}: left out {cause}")
 
     def _stop(self, round_: int, problem: str) -> TrainingError:
-        causes = "; ".join(self._causes(self._failing.values()))
+        causes = "; ".join(self._causes(self._tally.failing.values()))
         advice = ". Lower the learning rates, or standardise the features" if "diverged" in causes else ""
         return TrainingError(f"round {round_}: {problem}: {causes}{advice}")
 

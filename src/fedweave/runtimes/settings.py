@@ -1,10 +1,40 @@
 """A simulation's own settings."""
 
-from pydantic import Field
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
+from pydantic import Field, model_validator
+
+from fedweave.core.measures import Measure, chosen
 from fedweave.core.settings import Settings
 from fedweave.engine.engine import Path
+from fedweave.methods.method import Method
 from fedweave.runtimes.clock import Clock
+
+
+class EarlyStopping(Settings):
+    """Stops once the validation rows have not improved for a while, and keeps the best round's model."""
+
+    patience: int = Field(default=10, ge=1, description="Stop this many rounds after the best one.")
+    metric: str = Field(default="loss", description="What must improve: `loss`, `accuracy` or one of the metrics.")
+    min_gain: float = Field(
+        default=0.0, ge=0, description="A round is the best so far only if it gains more than this."
+    )
+    validation_share: float = Field(
+        default=0.1, gt=0, lt=1, description="The share of each client's training rows that is held out to judge by."
+    )
+
+    def measure(self, measures: Sequence[Measure]) -> Measure:
+        return chosen(self.metric, measures)
+
+    def improves(self, measure: Measure, row: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
+        """Until one round has a figure, the latest is the best."""
+        new, old = (
+            -math.inf if (value := each[measure.validation]) is None else measure.sign * value for each in (row, best)
+        )
+        return old == -math.inf or new > old + self.min_gain or row is best
 
 
 class RunSettings(Settings):
@@ -36,7 +66,25 @@ class RunSettings(Settings):
     workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
     engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
     clock: Clock = Field(default_factory=Clock, description="How long clients take; see `[clock]`.")
+    early_stopping: EarlyStopping | None = Field(default=None, description="`true`, or see `[early_stopping]`.")
+    checkpoint_every: int | None = Field(
+        default=None, ge=0, description="Rounds between checkpoints, or 0 for none. Default: as 2% of the time allows."
+    )
+
+    @model_validator(mode="after")
+    def _best_round_is_scored(self) -> Self:
+        if self.early_stopping and self.eval_clients:
+            raise ValueError("any round may prove the best, so early_stopping takes no eval_clients; use eval_every")
+        return self
 
     def reached(self, accuracy: float | None) -> bool:
         """Whether there is a target, and `accuracy` meets it."""
         return bool(self.target_accuracy and accuracy and accuracy >= self.target_accuracy)
+
+
+def described(settings: RunSettings, method: Method) -> dict[str, Any]:
+    """As plain values, in which a function goes by its name."""
+    own = {name: value for name, value in settings.table().items() if name in RunSettings.model_fields}
+    table = own | {"method": Method.table(method) | {"server": method.pipeline().server.table()}}
+    table["method"].pop("preset", None)
+    return json.loads(json.dumps(table, default=lambda value: getattr(value, "__qualname__", type(value).__name__)))

@@ -1,10 +1,11 @@
 """The simulator: drives the server with the engine and a virtual clock, on one machine."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,205 +16,178 @@ from fedweave.core.aggregation import with_notes
 from fedweave.core.conflict import LAYER_COLUMN
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
-from fedweave.core.flat import Snapshot
+from fedweave.core.measures import CLASS_COLUMN
 from fedweave.core.parts import Need
-from fedweave.core.server import Failure, Server, Step
-from fedweave.engine.augmenting import Augmentation
-from fedweave.engine.clients import Population
-from fedweave.engine.engine import Choice, Engine, Path
-from fedweave.engine.job import Loss, prepare_job
+from fedweave.core.server import Server, ServerState, Step
+from fedweave.engine.engine import Engine
+from fedweave.engine.job import prepare_job
 from fedweave.engine.replay.model import ModelReplay
 from fedweave.methods.method import Method
-from fedweave.methods.presets import DEFAULT_PRESET, preset
-from fedweave.runtimes.clock import Clock
-from fedweave.runtimes.evaluation import CLASS_COLUMN, Evaluation
-from fedweave.runtimes.metrics import METRICS, Scored, client_table, merit, trip_bytes
-from fedweave.runtimes.personal import PersonalModels, states_by_test_client, trained_copy
+from fedweave.methods.presets import method_of, name_of
+from fedweave.runtimes.callbacks import Callback, Callbacks, Round, TensorBoard, listed
+from fedweave.runtimes.checkpoint import Checkpoints, Kept, Progress, fingerprint
+from fedweave.runtimes.client_tables import client_table, label_table
+from fedweave.runtimes.evaluation import Evaluation, measures_of
+from fedweave.runtimes.footprint import require_room
+from fedweave.runtimes.metrics import METRICS, merit, trip_bytes
+from fedweave.runtimes.personal import PersonalModels, states_by_client, trained_copy
+from fedweave.runtimes.result import Result
 from fedweave.runtimes.setbacks import Setbacks, warn
-from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.settings import RunSettings, described
+from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.timeline import Timeline
 
-Round = dict[str, Any]
-"""One row of the history."""
-
-
-@dataclass(frozen=True)
-class Result:
-    model: nn.Module
-    """A trained copy. The caller's model is untouched."""
-    history: pl.DataFrame
-    """A row per round."""
-    clients: pl.DataFrame
-    """A row per client, with its scores at the last evaluation."""
-    failures: list[Failure]
-    """The updates that were left out."""
-    engine: Choice
-    unfinished: int
-    """The trips that were still in flight, or waiting in the buffer, at the end."""
-    personal: Mapping[Any, nn.Module]
-    """By client, its own model, under a method that keeps them."""
-    round: int
-    """The round after which `model` is: the last, unless it was chosen on validation data."""
-    epsilon: float | None = None
-    """The privacy spent, or `None` for a run that is not private."""
-
-
-def simulate(
-    model: nn.Module,
-    train: Population,
-    test: Population | None = None,
-    *,
-    method: Method | str = DEFAULT_PRESET,
-    rounds: int = 100,
-    seed: int = 0,
-    loss: Loss | None = None,
-    augment: Augmentation | None = None,
-    clock: Clock | None = None,
-    eval_every: int = 1,
-    eval_clients: int | None = None,
-    target_accuracy: float | None = None,
-    tail: float = 0.1,
-    measure_conflict: bool = False,
-    workers: int | None = None,
-    engine: Path = "auto",
-    on_round: Callable[[Round], None] | None = None,
-) -> Result:
-    """Train a copy of `model` over simulated clients.
-
-    Args:
-        train, test: one entry per client, each an `(x, y)` pair or a torch `Dataset`. A dict names its clients.
-            The entries of `LazyClients`, or of another sequence that is no list or tuple, are read as needed.
-        method: a `Method`, or a preset's name.
-        loss: any function of (output, target) that returns the batch's mean. Default: cross-entropy.
-        augment: changes training batches: an `Augment`, or any function of (inputs, NumPy generator).
-        clock: how long clients take. Default: half-normal durations, and no client slower than another.
-        on_round: called with each new row of the history.
-        rounds, seed, eval_every, eval_clients, target_accuracy, tail, measure_conflict, workers, engine: see
-            `RunSettings`.
-
-    Raises:
-        ValueError: a setting or a client's data is refused, before any training.
-        TrainingError: every client fails, or the model, loss or data raises an error.
-    """
-    settings = RunSettings(
-        rounds=rounds,
-        seed=seed,
-        clock=Clock() if clock is None else clock,
-        eval_every=eval_every,
-        eval_clients=eval_clients,
-        target_accuracy=target_accuracy,
-        tail=tail,
-        measure_conflict=measure_conflict,
-        workers=workers,
-        engine=engine,
-    )
-    simulation = Simulation(model, train, test, method, settings, loss, augment=augment)
-    simulation.run(on_round)
-    return simulation.result()
-
-
-def method_of(method: Method | str) -> Method:
-    if not isinstance(method, Method | str):
-        raise ValueError(f"method must be a Method or a preset's name, not {method!r}")
-    return preset(method) if isinstance(method, str) else method
+Row = dict[str, Any]
 
 
 def _check_for_leaving_out(settings: RunSettings, method: Method) -> None:
     if settings.eval_clients:
         raise ValueError("rounds are compared on all source domains, so leaving a domain out takes no eval_clients")
+    if settings.early_stopping:
+        raise ValueError("leaving a domain out already keeps the best round, so it takes no early_stopping")
     if settings.clock.slowness or getattr(method.schedule, "delays", None):
         raise ValueError("slowness and delays name clients by index, and leaving a domain out shifts those indices")
-
-
-class _Kept(NamedTuple):
-    """What the result is made of."""
-
-    round: int
-    model: Snapshot
-    scored: Scored | None
 
 
 class Simulation:
     """One run. If `run` is cut short, `result` still holds every finished round."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        train: Population,
-        test: Population | None,
-        method: Method | str,
-        settings: RunSettings,
-        loss: Loss | None = None,
-        classes: Sequence[object] | None = None,
-        augment: Augmentation | None = None,
-        validates: bool = False,
-    ) -> None:
-        """`classes` names the labels 0, 1, ... for the clock and the history.
-
-        With `validates`, `test` is validation data: it scores the global model, and the best round's is the result.
-        """
-        if settings.target_accuracy and test is None:
+    def __init__(self, setup: Setup, method: Method | str, settings: RunSettings, validates: bool = False) -> None:
+        """With `validates`, the test data is for validation: it scores the global model, and picks the best round."""
+        method, stopping = method_of(method), settings.early_stopping
+        if settings.target_accuracy and setup.test is None:
             raise ValueError("target_accuracy needs test data")
         if validates:
-            _check_for_leaving_out(settings, method_of(method))
-        self._settings, self.workers = settings, settings.workers or available_cores()
+            _check_for_leaving_out(settings, method)
+        self.measures, self.workers = measures_of(setup), settings.workers or available_cores()
+        self._watched = stopping and stopping.measure(self.measures)
+        setup = setup.with_validation(stopping.validation_share, settings.seed) if stopping else setup
+        self._setup, self._settings, self._validates, self._name = setup, settings, validates, name_of(method)
         with _plain_torch(), use_cores(1):
-            pipeline = method_of(method).pipeline(settings.measure_conflict)
-            self._job = job = prepare_job(model, pipeline, train, test, loss, augment, settings.seed)
-            self.schedule, classes = job.pipeline.schedule, classes or range(job.classes)
-            self.late = settings.clock.late.holders(job.train, classes) if settings.clock.late else []
+            given = setup.train, setup.test, setup.loss, setup.augment, settings.seed, setup.validation
+            self._job = job = prepare_job(setup.model, method.pipeline(settings.measure_conflict), *given)
+            self.schedule, self._classes = job.pipeline.schedule, setup.classes or range(job.classes)
+            self.late = settings.clock.late.holders(job.train, self._classes) if settings.clock.late else []
             self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
-            replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
+            self._replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
             self._engine, first = Engine(job, settings.engine), job.view.read(job.model)
-        population = job.train.has_data, settings.seed, self._slowness
-        self._server = Server(job.pipeline, first, job.view.layers, *population, replay, settings.rounds)
-        self._kept, self._validates = _Kept(0, first, None), validates
-        self._timeline = Timeline(settings.clock, self._slowness, settings.seed)
-        self._setbacks = Setbacks(job.train, self._server.state, bool(job.pipeline.screens))
-        self._states = {} if validates else self._server.state.clients
-        self._evaluation = job.test and Evaluation(
-            self._engine, job.test, classes, settings, states_by_test_client(job, self._states)
-        )
-        self._trip_bytes = trip_bytes(first, job.pipeline.upload)
         self.engine, self.model = self._engine.choice, job.model
-        self.history: list[Round] = []
-        for clients in (job.train, job.test):
-            if clients and (empty := np.flatnonzero(~clients.has_data).tolist()):
+        require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
+        self._described = described(settings, method.model_copy(update={"schedule": self.schedule}))
+        self._trip_bytes, self._checkpoints = trip_bytes(first, job.pipeline.upload), list[Checkpoints]()
+        states = {purpose: states_by_client(job, purpose) for purpose in list(job.populations)[1:] if not validates}
+        self._evaluations = {
+            purpose: Evaluation(self._engine, job, purpose, setup, settings, partial(self._states, states.get(purpose)))
+            for purpose in list(job.populations)[1:]
+        }
+        self._go_on_from(Progress(ServerState(first), Kept(0, first, None, {})))
+        for clients in job.populations.values():
+            if empty := np.flatnonzero(~clients.has_data).tolist():
                 warn(f"{clients.describe(empty)}: no rows, so skipped")
 
-    def run(self, on_round: Callable[[Round], None] | None = None) -> None:
-        with _plain_torch(), use_cores(self.workers), closing(self._engine):
-            while not self._is_over():
-                row = self._round()
-                self.history.append(row)
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the data."""
+        return fingerprint(self._job)
+
+    def keep_checkpoints(self, folder: Path) -> None:
+        """Go on from the one in `folder`, if there is one. The caller must have claimed the folder."""
+        settings, identity = self._settings, {"data": self.fingerprint, "engine path": self.engine.path}
+        checkpoints = Checkpoints(folder, self._job, identity | self._described, settings.checkpoint_every)
+        if progress := checkpoints.read():
+            if len(progress.history) > settings.rounds:
+                raise ValueError(f"the run is already at round {len(progress.history):,}, past {settings.rounds:,}")
+            self._go_on_from(progress)
+        self._checkpoints = [checkpoints]
+
+    def run(self, on_round: Callbacks = None) -> None:
+        callbacks, stopped = listed(on_round), False
+        with _plain_torch(), use_cores(self.workers), closing(self._engine), ExitStack() as logs:
+            for log in (each for each in callbacks if isinstance(each, TensorBoard)):
+                logs.callback(log.close)
+            while not (stopped or self.is_over):
+                self.history.append(row := self._round())
                 self._keep(row)
-                if on_round:
-                    on_round(dict(row))
+                stopped = self._call(callbacks, row)
+                for checkpoints in self._checkpoints:
+                    checkpoints.offer(self._progress, stopped or self.is_over)
+
+    @property
+    def is_over(self) -> bool:
+        last, settings = self.history[-1] if self.history else {}, self._settings
+        return len(self.history) >= settings.rounds or settings.reached(last.get("accuracy")) or self.stopped_early
+
+    @property
+    def stopped_early(self) -> bool:
+        stopping, rounds = self._settings.early_stopping, len(self.history)
+        is_evaluated = rounds % self._settings.eval_every == 0
+        return bool(stopping and is_evaluated and rounds - self._progress.kept.round >= stopping.patience)
 
     def result(self) -> Result:
-        job, kept, state, failures = self._job, self._kept, self._server.state, self._setbacks.failures
+        job, state, (round_, snapshot, scored, states) = self._job, self._server.state, self._progress.kept
         history = pl.DataFrame(self.history or {"round": [], "seconds": []}, infer_schema_length=None)
         history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
         history = history.select(
             sorted(history.columns, key=lambda name: name.startswith((CLASS_COLUMN, LAYER_COLUMN)))
         )
-        clients = client_table(job.train, job.test, kept.scored, failures, self._slowness, self._setbacks.updates)
-        model, personal = trained_copy(job, kept.model), PersonalModels(job, kept.model, self._states)
-        unfinished = len(state.in_flight) + len(state.buffered)
-        return Result(model, history, clients, failures, self.engine, unfinished, personal, kept.round)
-
-    def _keep(self, row: Round) -> None:
-        if self._validates and self._kept.round and merit(row) < merit(self.history[self._kept.round - 1]):
-            return
-        self._kept = _Kept(
-            row["round"], self._server.state.model, self._evaluation.latest if self._evaluation else None
+        tally = self._progress.tally
+        return Result(
+            trained_copy(job, snapshot),
+            history,
+            client_table(job, scored, tally, self._slowness, self.measures, self._setup.domains),
+            label_table(job.train, self._classes if job.classes else ()),
+            tally.failures,
+            self.engine,
+            len(state.in_flight) + len(state.buffered),
+            PersonalModels(job, snapshot, states),
+            round_,
+            self.measures,
+            self._name,
+            self._described,
         )
 
-    def _is_over(self) -> bool:
-        accuracy = self.history[-1].get("accuracy") if self.history else None
-        return len(self.history) >= self._settings.rounds or self._settings.reached(accuracy)
+    def _go_on_from(self, progress: Progress) -> None:
+        job, settings = self._job, self._settings
+        self._progress, self.history = progress, progress.history
+        population = job.train.has_data, settings.seed, self._slowness
+        self._server = Server(
+            job.pipeline, progress.server, job.view.layers, *population, self._replay, settings.rounds
+        )
+        self._timeline = Timeline(settings.clock, self._slowness, settings.seed, progress.trips)
+        self._setbacks = Setbacks(job.train, progress.server, bool(job.pipeline.screens), progress.tally)
 
-    def _round(self) -> Round:
+    def _states(self, matched: Any) -> dict[int, Any]:
+        return matched(self._server.state.clients) if matched else {}
+
+    def _keep(self, row: Row) -> None:
+        kept, state = self._progress.kept, self._server.state
+        if kept.round and not self._is_better(row, self.history[kept.round - 1]):
+            return
+        scored = (test.latest if (test := self._evaluations.get("test")) else None) or kept.scored
+        states = {} if self._validates else dict(state.clients) if self._watched else state.clients
+        self._progress.kept = Kept(row["round"], state.model, scored, states)
+
+    def _is_better(self, row: Row, best: Row) -> bool:
+        if self._watched and self._settings.early_stopping:
+            return self._settings.early_stopping.improves(self._watched, row, best)
+        return not self._validates or merit(row) >= merit(best)
+
+    def _call(self, callbacks: list[Callback], row: Row) -> bool:
+        """Whether one of them stops the run, whose last round is then evaluated in full."""
+        told = [Round(row, partial(self._model_after, row["round"])) for _ in callbacks]
+        for callback, own in zip(callbacks, told, strict=True):
+            callback(own)
+        if stopped := any(each.stops for each in told):
+            row |= self._scores(row["round"], in_full=True)
+            self._keep(row)
+        return stopped
+
+    def _model_after(self, round_: int) -> nn.Module:
+        if round_ != len(self.history):
+            raise ValueError(f"round {round_}'s model is gone; take row.model during the callback")
+        return trained_copy(self._job, self._server.state.model)
+
+    def _round(self) -> Row:
         start, server = time.perf_counter(), self._server
         self._fill_buffer()
         while tasks := server.awaited:  # clients train only now, all together, and never if they are cancelled
@@ -222,9 +196,16 @@ class Simulation:
         step = server.step()
         self._timeline.after_step(step.round, server.state.in_flight)
         self._setbacks.stepped(step, step.round == self._settings.rounds)
-        tested = self._evaluation(server.state.model, step.round) if self._evaluation else {}
-        row = {"round": step.round, "seconds": time.perf_counter() - start} | tested | self._figures(step)
+        scores = self._scores(step.round)
+        row = {"round": step.round, "seconds": time.perf_counter() - start} | scores | self._figures(step)
         return with_notes(row, step.figures, METRICS)
+
+    def _scores(self, round_: int, in_full: bool = False) -> Row:
+        scores: Row = {}
+        for purpose, evaluation in self._evaluations.items():
+            found = (evaluation.in_full if in_full else evaluation)(self._server.state.model, round_)
+            scores |= found if purpose == "test" else {each.validation: found[each.name] for each in self.measures}
+        return scores
 
     def _fill_buffer(self) -> None:
         """Until the server is ready, and has heard whatever it asks of the step's clients."""
@@ -245,14 +226,14 @@ class Simulation:
             elif not server.ready:
                 raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
 
-    def _figures(self, step: Step) -> Round:
+    def _figures(self, step: Step) -> Row:
         state, (down, up), staleness = self._server.state, self._trip_bytes, [task.staleness for task in step.tasks]
         return {
             "clients": len(step.tasks),
             "failed": len(step.failures),
             "lost": step.lost,
             "discarded": step.discarded,
-            "virtual_time": self._timeline.now,
+            "virtual_time": self._progress.trips.now,
             "trips": state.trips,
             "bytes_sent": state.trips * down + state.uploads * up + state.extra_bytes,
             "staleness": sum(staleness) / len(staleness) if staleness else None,

@@ -27,10 +27,10 @@ _TRIES = 3
 
 def compile_job(job: Job) -> Plans:
     """Raises `Unsupported`, with the reason, where the job must take the general path."""
-    populations = [clients for clients in (job.train, job.test) if clients]
-    in_memory = all(clients.in_memory for clients in populations)
-    require(in_memory, "the data is a Dataset that computes its rows")
-    _, x, _ = job.train.two_rows()
+    with borrowed_globals():
+        _, x, _ = job.train.two_rows()
+    require(not isinstance(x, dict), "its inputs are a dictionary")
+    require(all(each.in_memory for each in job.populations.values()), "the data is a Dataset that computes its rows")
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
     require(not job.draws_from_globals, "the loss or the augmentation draws from a global random generator")
     local = job.pipeline.local

@@ -198,15 +198,21 @@ class CompiledWorker(Worker):
         assert self._test_plan
         return Arena(self._test_plan)
 
-    def score(self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int) -> Scores:
+    def score(
+        self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
+    ) -> Scores:
         assert self._test_plan
         weights, tape = self._address(model.weights), self._tape
         tape.eager, self._seed = False, seed
         try:
             tape.add(self._test_plan.prepare, self._test_arena.address, weights)
-            if self.job.classifies:
-                return self._classify(weights, clients)
-            return score_clients(self.job, clients, describe, partial(self._predict, weights))
+            if not self.job.classifies:
+                return score_clients(self.job, clients, describe, partial(self._predict, weights), keep)
+            scores = self._classify(weights, clients)
+            pieces = [Piece(at, rows, np.arange(len(rows))) for at, rows in enumerate(clients) if keep]
+            for piece, prediction in zip(pieces, self._predict(weights, pieces), strict=True):
+                scores.outputs[piece.at].append(prediction)
+            return scores
         finally:
             tape.discard()
 

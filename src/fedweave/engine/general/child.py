@@ -17,7 +17,7 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Report, Task
 from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
-from fedweave.engine.scoring import Scores
+from fedweave.engine.scoring import Request, Scores
 
 
 class ChildFailed(Exception):
@@ -52,8 +52,8 @@ class Child:
     def ask(self, tasks: Sequence[Task]) -> list[Answer]:
         return self._exchange((*self._keyed("ask", tasks), None))
 
-    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], seed: int) -> Scores:
-        return self._exchange((self._new([model]), "evaluate", id(model), clients, states, seed))
+    def evaluate(self, model: Snapshot, clients: Sequence[int], states: Sequence[Any], request: Request) -> Scores:
+        return self._exchange((self._new([model]), "evaluate", id(model), clients, states, request))
 
     def close(self) -> None:
         self._process.terminate()
@@ -106,10 +106,9 @@ def _answer(pipe: Connection, worker: GeneralWorker) -> None:
             worker.job = replace(worker.job, loss=pickle.loads(loss))
         models = {key: model or models[key] for key, model in sent.items()}
         if action == "evaluate":
-            key, clients, states, seed = arguments
-            assert worker.job.test
-            worker.job.test.load(clients)
-            pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, states, seed))))
+            key, clients, states, request = arguments
+            worker.job.populations[request.purpose].load(clients)
+            pipe.send_bytes(dumps((None, worker.evaluate(models[key], clients, states, request))))
             continue
         tasks, shape = [replace(task, start=models[task.start]) for task in arguments[0]], arguments[1]
         worker.job.train.load([task.client for task in tasks])

@@ -17,6 +17,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from fedweave.core.stored import raw_bytes
+
 _ALIGNMENT = 64  # as torch's own, since a library's rounding may depend on it
 _REGISTRY = threading.Lock()  # cloudpickle's list of modules to send whole is global
 
@@ -26,8 +28,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel():
-            flat = value.detach().reshape(-1).clone() if not value.is_contiguous() else value.detach().reshape(-1)
-            return _tensor, (flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy(), value.dtype, value.shape)
+            return _tensor, (raw_bytes(value), value.dtype, value.shape)
         module = sys.modules.get(value.__module__) if isinstance(value, type | FunctionType) else None
         if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value() and not _importable(module):
             cloudpickle.register_pickle_by_value(module)

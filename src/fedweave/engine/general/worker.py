@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fedweave.core.batches import forward
 from fedweave.core.flat import Snapshot, copy_model
 from fedweave.core.messages import Answer, Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
@@ -93,7 +94,7 @@ class GeneralWorker(Worker):
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         x, y = self.take(batch)
         self._load(weights)
-        with torch.enable_grad(), _SingleValueNorm() if len(x) == 1 else nullcontext():
+        with torch.enable_grad(), _SingleValueNorm() if len(y) == 1 else nullcontext():
             loss = self.job.pipeline.local.objective(self, self._model, self._laid_out(x), y)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         self._reclaim(weights)
@@ -137,21 +138,23 @@ class GeneralWorker(Worker):
     def tensor(self, vector: Vector) -> Tensor:
         return self.tensors[vector].detach()
 
-    def score(self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int) -> Scores:
+    def score(
+        self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
+    ) -> Scores:
         self._set_mode(False)
         self.hold(model)
         self._load(self.weights)
         self.job.view.write_buffers(model, self._model)
         with borrowed_globals(derive(seed, "test")):
-            scores = score_clients(self.job, clients, describe, self._predict)
+            scores = score_clients(self.job, clients, describe, self._predict, keep)
         self._reclaim(self.weights)
         return scores
 
     def _predict(self, pieces: list[Piece]) -> list[tuple[Any, Tensor]]:
         inputs, targets = zip(*(piece.rows.take(piece.chosen) for piece in pieces), strict=True)
         x = torch.cat(inputs) if len(inputs) > 1 else inputs[0]
-        with _SingleValueNorm() if len(x) == 1 else nullcontext():
-            output = self._model(self._laid_out(x))
+        with _SingleValueNorm() if sum(map(len, targets)) == 1 else nullcontext():
+            output = forward(self._model, self._laid_out(x))
         outputs = output.split([len(target) for target in targets]) if len(inputs) > 1 else [output]
         return list(zip(outputs, targets, strict=True))
 
@@ -162,10 +165,13 @@ def _takes_channels_last(job: Job) -> bool:
         return False
     with borrowed_globals(), torch.enable_grad():
         _, x, y = job.train.two_rows()
+        if isinstance(x, dict):
+            return False
         model = copy_model(job.model, share_frozen=True)
         try:
             for training in (False, True):
-                loss = job.loss(model.train(training)(x.to(memory_format=torch.channels_last)), y)
+                model.train(training)
+                loss = job.loss(model(x.to(memory_format=torch.channels_last)), y)
             torch.autograd.grad(loss, job.view.parameters(model), allow_unused=True)
         except RuntimeError:
             return False

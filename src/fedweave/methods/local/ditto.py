@@ -14,7 +14,7 @@ Own = tuple[Tensor, dict[str, Tensor]]
 class Ditto(LocalSgd):
     """Each client also trains a personal model, which is pulled toward the global one, and is scored on that."""
 
-    kind = "ditto"
+    kind, vectors_per_client = "ditto", 1
     pull: float = Field(default=0.1, ge=0, description="λ: adds `λ/2 ‖v - w_global‖²` to the personal model's loss.")
 
     def __call__(self, work: Workspace, state: Own | None) -> Own:

@@ -17,7 +17,7 @@ class Scaffold(LocalSgd):
     A client's state is its usual gradient, and the server's is their mean over the population.
     """
 
-    kind = "scaffold"
+    kind, vectors_per_client = "scaffold", 1
     # At the usual 0.05, the stale gradients of skewed clients that take part only now and then make LeNet diverge.
     lr: float = Field(default=0.01, gt=0, description="The local learning rate.")
 

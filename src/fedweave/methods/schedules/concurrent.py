@@ -26,6 +26,10 @@ class Concurrent(Schedule):
     def most_updates(self) -> int | None:
         return 1
 
+    @property
+    def versions_in_use(self) -> int:
+        return max((self.concurrency or 1) // (self.most_updates or 1), 1)
+
     def select(self, roster: Roster, state: list[int] | None) -> tuple[list[int], list[int] | None]:
         """The state is candidates that were drawn ahead."""
         assert self.concurrency

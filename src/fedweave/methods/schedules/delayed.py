@@ -7,10 +7,12 @@ from pydantic import Field, NonNegativeInt
 
 from fedweave.core.schedule import Roster, Schedule
 from fedweave.core.settings import by_client
+from fedweave.core.stored import storable
 
 _LONGEST = 10**9
 
 
+@storable
 class _Rotation(NamedTuple):
     delays: np.ndarray
     distinct: list[int]

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from fedweave.core.messages import Task
 from fedweave.core.schedule import Roster, Schedule
+from fedweave.core.stored import storable
 from fedweave.core.updates import Updates
 from fedweave.methods.schedules.sync import draw_cohort
 
 _SORTING_PASSES = 20
 
 
+@storable
 @dataclass(frozen=True)
 class _Tier:
     members: np.ndarray

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Task
 from fedweave.core.parts import Stage
+from fedweave.core.stored import storable
 from fedweave.core.updates import Updates
 
 
@@ -26,6 +27,7 @@ class FirstOrder(Stage):
         return updates.replace(matrix=matrix, compensated=torch.ones(len(updates))), state
 
 
+@storable
 class _Forecast(NamedTuple):
     velocity: Tensor | None
     delays: dict[int, int]

@@ -1,7 +1,7 @@
 """Auditing an experiment: each defence's cost in accuracy, and what it hides."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import polars as pl
 from torch import Tensor, nn
 
 from fedweave.core.cores import available_cores, use_cores
+from fedweave.core.files import write_bytes
 from fedweave.core.local import Upload
 from fedweave.core.randomness import generator
 from fedweave.engine.rows import TensorRows, read_rows
@@ -19,8 +20,8 @@ from fedweave.runs.audit.likeness import Likeness, likeness
 from fedweave.runs.audit.sheet import draw_sheet
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
-from fedweave.runs.run import materials, resolved, simulation_of
-from fedweave.runtimes.simulator import Round
+from fedweave.runs.run import materials
+from fedweave.runtimes.callbacks import Callbacks
 
 TABLE, SHEET = "audit.csv", "recovered.png"
 
@@ -53,24 +54,31 @@ class Audit:
             )
         experiment = experiment.model_copy(update={"target_accuracy": None})  # it would hide the defences' cost
         self.defences, self.findings = defences(noises, experiment.method.upload), list[Finding]()
-        self._data, self._model = materials(experiment)
+        self._made = materials(experiment)
+        self._data, self._model = self._made.data, self._made.model
+        if self._data.task != "classification" or experiment.loss not in (None, self._data.loss) or experiment.compare:
+            raise ValueError("an audit attacks one method that classifies with the usual loss")
+        if not all(isinstance(rows, tuple) and rows[0].is_floating_point() for rows in self._data.train.values()):
+            raise ValueError("an audit needs features in memory; it takes no tokens and no lazy data")
         self._experiment, self._iterations = experiment, iterations
         order = generator(experiment.seed, "audited").permutation(len(self._data.train))
-        clients = list(self._data.train.values())
+        clients: list[Any] = list(self._data.train.values())
         self._clients = list(islice((clients[at] for at in order if clients[at][0].isfinite().all()), sample))
         if not self._clients:
             raise ValueError("every client's data holds NaN or infinite values")
         values = [rows[0] for rows in self._clients]
         self._span = float(max(x.max() for x in values) - min(x.min() for x in values)) or 1.0
-        simulation = simulation_of(experiment, self._data, self._model)
+        simulation = self._made.simulation(experiment)
         list(self._attacks(self._model, experiment, 0, 1))  # refuses now what cannot be inverted
-        self.folder = RunFolder(folder, resolved(experiment, self._data, simulation), self._data, "audit")
+        self.folder = RunFolder(folder, "audit")
+        with self.folder:
+            self.folder.begin(self._made.resolved(experiment, simulation), self._data)
 
-    def try_defence(self, name: str, on_round: Callable[[Round], None] | None = None) -> None:
+    def try_defence(self, name: str, on_round: Callbacks = None) -> None:
         """Train with this defence, attack the untrained and the trained model, and save all findings so far."""
         method = self._experiment.method.model_copy(update={"upload": self.defences[name]})
         experiment = self._experiment.model_copy(update={"method": method})
-        simulation = simulation_of(experiment, self._data, self._model)
+        simulation = self._made.simulation(experiment)
         simulation.run(on_round)
         result = simulation.result()
         rounds = len(result.history)
@@ -107,7 +115,7 @@ class Audit:
             for each in self.findings:
                 held = "all of a client's rows" if each.rows == "all" else "one row per client"
                 panels.setdefault(f"The {each.model} model, {held}", {})[each.defence] = each.likeness.pairs
-            self.folder.write(SHEET, draw_sheet(panels), private=True)
+            write_bytes(self.folder.path / SHEET, draw_sheet(panels), private=True)
 
 
 def _held(data: Any, version: int) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,14 @@ from pydantic import Field
 from fedweave.core.parts import Need, Stage
 from fedweave.core.randomness import derive, generator
 from fedweave.core.replay import Replay, Synthetic, Turn
+from fedweave.core.stored import storable
 from fedweave.core.updates import Updates
 from fedweave.methods.stages.inversion.fitting import Fitting, Target
 from fedweave.methods.stages.inversion.switch import Pending, Switch
 from fedweave.methods.stages.inversion.uniqueness import Peers
 
 
+@storable
 @dataclass(repr=False)
 class Memory:
     """It approximates clients' private data: never show it, and store it only where its owner alone can read."""

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fedweave.core.replay import Synthetic
+from fedweave.core.stored import storable
 
 _MARGIN, _ROUNDS_IN_A_ROW, _BLEND_SHARE = 0.9, 3, 0.1
 
 
+@storable
 class Pending(NamedTuple):
     """An estimate that awaits the client's true update from a model at least as new."""
 
@@ -20,6 +22,7 @@ class Pending(NamedTuple):
     """The estimate, less the replay on `data`."""
 
 
+@storable
 @dataclass
 class Switch:
     losing_streak: int = 0

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedweave.core.stored import storable
 
+
+@storable
 @dataclass
 class Peers:
     """For each version with updates still to come, the count and summed directions of those that came."""

@@ -1,0 +1,56 @@
+"""What `fedweave compare` shows."""
+
+import shlex
+from contextlib import AbstractContextManager
+from itertools import count
+from pathlib import Path
+
+from fedweave.cli.progress import progress, short_warnings
+from fedweave.cli.terminal import messages, printable, results, show_figures, tell
+from fedweave.cli.training import describe_data, tell_how_to_resume
+from fedweave.report.findings import Findings
+from fedweave.report.page import FILE
+from fedweave.report.sections import main_table
+from fedweave.report.verdict import conclusions
+from fedweave.runs.comparing import Comparing
+from fedweave.runs.experiment import Experiment
+from fedweave.runtimes.callbacks import Callback
+from fedweave.runtimes.comparison.contest import Trial
+
+_MOST_COLUMNS = 5
+
+
+def compare_and_show(experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
+    with short_warnings():
+        study, numbers = Comparing(experiment, folder, resumes), count(1)
+        describe_data(study.experiment, study.data, study.contest.first.model)
+
+        def watch(trial: Trial) -> AbstractContextManager[Callback]:
+            title = f"Run {next(numbers)}/{len(study.contest)}: {printable(trial.name)}, seed {trial.settings.seed}"
+            title += ", tuning" * trial.tunes
+            if not messages.is_interactive:
+                messages.print(title)
+            return progress(trial.settings.rounds, 0, f"{title}, round")
+
+        try:
+            study.train(watch)
+        except ValueError:
+            raise
+        except BaseException:
+            tell_how_to_resume("the runs so far are saved", study.folder.path)
+            raise
+    assert study.findings
+    show_findings(study.findings)
+    tell("Report", study.folder.path / FILE)
+    tell("Next", f"fedweave predict {shlex.quote(str(study.folder.path))} NEW_FILE applies the best method's model")
+
+
+def show_findings(findings: Findings) -> None:
+    if (table := main_table(findings)).rows:
+        heading, *columns = table.header[:_MOST_COLUMNS]
+        show_figures(
+            heading, map(printable, columns), [list(map(printable, row[:_MOST_COLUMNS])) for row in table.rows]
+        )
+    for at, sentence in enumerate(conclusions(findings)):
+        results.print(printable(sentence), style="" if at else "bold")
+    results.print()

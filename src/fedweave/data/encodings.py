@@ -1,0 +1,80 @@
+"""Choosing how a source's rows become inputs, and keeping that choice with the model."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fedweave.core.batches import Inputs, each
+from fedweave.data.images import Pictures
+from fedweave.data.own import AsGiven, Items
+from fedweave.data.preprocessing import Preprocessing, TokenIds, usable_deviation
+from fedweave.data.settings import DataSettings
+from fedweave.data.tables.encoding import Table, TableEncoding
+from fedweave.data.texts import TextEncoding, Texts
+
+Encoding = Preprocessing | TokenIds | TableEncoding | TextEncoding | AsGiven
+
+_BY_FORM: dict[str, Any] = {kind.form: kind for kind in (Preprocessing, TokenIds, TableEncoding, TextEncoding, AsGiven)}
+_SAMPLED_PICTURES = 2000
+
+
+def fit_encoding(x: Any, trained: np.ndarray, data: DataSettings, sequences: bool) -> Encoding:
+    """From the rows `trained` alone."""
+    if isinstance(x, Items):
+        return AsGiven(x.vocabulary)
+    if isinstance(x, Texts):
+        return TextEncoding.fit(x, trained)
+    if data.standardise == "imagenet":
+        return Preprocessing.imagenet(x)
+    if isinstance(x, Table):
+        return TableEncoding.fit(x, trained, data.standardise)
+    if sequences and len(x.shape) == 2 and x.dtype.kind in "iu":
+        return TokenIds.fit(x)
+    if isinstance(x, Pictures):
+        trained = trained[:: max(len(trained) // _SAMPLED_PICTURES, 1)]
+    return Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
+
+
+def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
+    return {"inputs": encoding.form, "preprocessing": asdict(encoding)}
+
+
+def encoding_from_json(stored: dict[str, Any]) -> Encoding:
+    return _BY_FORM[stored["inputs"]].from_json(stored["preprocessing"])
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Of regression targets, which are trained at mean 0 and deviation 1 so that the usual rates suit them."""
+
+    mean: list[float]
+    deviation: list[float]
+
+    @classmethod
+    def fit(cls, values: np.ndarray) -> Self:
+        return cls(values.mean(0).tolist(), usable_deviation(values.mean(0), values.std(0)).tolist())
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        return (values - self.mean) / self.deviation
+
+    def undo(self, values: Tensor) -> Tensor:
+        mean, deviation = torch.tensor([self.mean, self.deviation], dtype=torch.float64)
+        return values.double().reshape(len(values), -1) * deviation + mean
+
+
+class Encoded(Dataset[tuple[Inputs, Tensor]]):
+    """One client's rows, read and encoded when they are asked for."""
+
+    def __init__(self, x: Any, places: np.ndarray, targets: Tensor, encoding: Encoding) -> None:
+        self._x, self._places, self.targets, self._encoding = x, places, targets, encoding
+        self.fingerprint: str = getattr(x, "fingerprint", "")
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, row: int) -> tuple[Inputs, Tensor]:
+        return each(lambda values: values[0], self._encoding(self._x, self._places[[row]])), self.targets[row]

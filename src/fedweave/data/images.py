@@ -1,0 +1,129 @@
+"""Image files, in folders or in a table's cells."""
+
+import io
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import xxhash
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fedweave.core.cores import available_cores
+from fedweave.data.names import are_parts, categories_of
+from fedweave.data.samples import Samples, Targets, make_samples, stays_on_disk
+from fedweave.data.settings import DataSettings
+
+IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
+
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # others, such as EPS, start programs
+_GREY = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
+_SAMPLE, _AT_ONCE = 1000, 256
+_USUAL_SIDE, _SMALL = 64, 128
+
+
+class Pictures:
+    """Looks like an array of bytes, but decodes the rows that it is asked for."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, content: Callable[[int], bytes], name: Callable[[int], str], count: int) -> None:
+        self._content, self._name = content, name
+        self.shape: tuple[int, ...] = (count,)
+        self.fingerprint = ""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.stack([self._decoded(row) for row in rows.tolist()])
+
+    def sized(self, shape: Sequence[int]) -> "Pictures":
+        """`shape` is the height, the width and, unless they are to be grey, 3."""
+        self.shape = (len(self), *shape)
+        return self
+
+    def loaded(self, data: DataSettings) -> "Pictures | np.ndarray":
+        """In memory, if there is room. Either way every file is read now, so that a bad one is named now."""
+        self.sized(self._usual_shape(data.image_size))
+        pieces = np.array_split(np.arange(len(self)), math.ceil(len(self) / _AT_ONCE))
+        with ThreadPoolExecutor(available_cores()) as pool:
+            if stays_on_disk(5 * math.prod(self.shape), data):
+                self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(pool.map(self._checked, pieces)))
+                return self
+            pixels = np.empty(self.shape, np.uint8)
+            list(pool.map(lambda rows: pixels.__setitem__(rows, self[rows]), pieces))
+        return pixels
+
+    def _usual_shape(self, side: int | None) -> tuple[int, ...]:
+        sizes, is_grey = Counter[tuple[int, int]](), True
+        for row in np.linspace(0, len(self) - 1, min(len(self), _SAMPLE), dtype=int).tolist():
+            with self._opened(row) as image:
+                sizes[image.height, image.width] += 1
+                is_grey &= image.mode in _GREY
+        [(size, count)] = sizes.most_common(1)
+        if side or max(size) > _SMALL or 2 * count <= sizes.total():
+            size = (side or _USUAL_SIDE,) * 2
+        return size if is_grey else (*size, 3)
+
+    def _checked(self, rows: np.ndarray) -> bytes:
+        digest = xxhash.xxh3_128()
+        for row in rows.tolist():
+            with self._opened(row, digest.update) as image:
+                image.verify()
+        return digest.digest()
+
+    def _decoded(self, row: int) -> np.ndarray:
+        height, width, *colours = self.shape[1:]
+        with self._opened(row) as stored:
+            stored.draft(None, (2 * max(width, height),) * 2)  # a large JPEG decodes faster at a fraction of its size
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # converting would clip 16 bits instead of scaling them
+                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return np.asarray(
+                image.convert("RGB" if colours else "L").resize((width, height), Image.Resampling.BILINEAR)
+            )
+
+    @contextmanager
+    def _opened(self, row: int, note: Callable[[bytes], object] = len) -> Iterator[Image.Image]:
+        try:
+            note(content := self._content(row))
+            with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+                yield image
+        except Exception as error:  # Pillow's decoders raise errors of many kinds
+            cause = "it is of no known format" if isinstance(error, UnidentifiedImageError) else error
+            raise ValueError(f"{self._name(row)} cannot be read as an image: {cause}") from error
+
+
+def pictures_at(files: Sequence[Path], root: Path) -> Pictures:
+    return Pictures(lambda row: files[row].read_bytes(), lambda row: os.path.relpath(files[row], root), len(files))
+
+
+def pictures_in(cells: pl.Series, where: Callable[[int], str]) -> Pictures:
+    """Hugging Face's cells hold a file's bytes or its path."""
+    return Pictures(lambda row: cells[row]["bytes"] or Path(cells[row]["path"]).read_bytes(), where, len(cells))
+
+
+def read_image_folders(root: Path, files: Sequence[Path], data: DataSettings) -> Samples:
+    """`class/`, `client/class/` or `domain/client/class/`, perhaps within `train/` and `test/`."""
+    data.refuse("folders name the images' classes and clients", "label", "client", "domain", "features", "text")
+    if data.task not in (None, "classification"):
+        raise ValueError(f"folders of images are classes, so the task cannot be {data.task}")
+    folders = [file.relative_to(root).parts[:-1] for file in files]
+    [(depth, _)] = Counter(map(len, folders)).most_common(1)
+    if odd := next((file for file, own in zip(files, folders, strict=True) if len(own) != depth), None):
+        raise ValueError(f"{odd.relative_to(root)} does not lie {depth} folders deep, as the other images do")
+    *above, classes = list(zip(*folders, strict=True)) or [()]
+    levels = [level for level in above if len(set(level)) > 1 and not are_parts(set(level))]
+    if not classes or are_parts(set(classes)) or len(levels) > 2:
+        raise ValueError("images must lie in folders like CLASS/, CLIENT/CLASS/ or DOMAIN/CLIENT/CLASS/")
+    groups = [list(map("/".join, zip(*levels, strict=True))), *levels[:-1]] if levels else []
+    labels, *owners = (categories_of(each, "the folders", data.match_case) for each in (classes, *groups))
+    return make_samples(pictures_at(files, root).loaded(data), Targets(labels), *owners)

@@ -1,0 +1,86 @@
+"""The JSON files of LEAF (Caldas et al., arXiv 1812.01097), whose users are the clients."""
+
+import json
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedweave.core.memory import require_memory
+from fedweave.core.text import text_of
+from fedweave.data.images import IMAGES, pictures_at
+from fedweave.data.names import categories_of
+from fedweave.data.samples import Categories, Samples, make_samples, targets_of
+from fedweave.data.settings import DataSettings
+from fedweave.data.texts import labelled_texts, running_texts
+
+_FEMNIST = (28, 28)
+_CELEBA_IMAGES = "raw/img_align_celeba"
+_MEMORY_PER_BYTE = 8
+
+
+def read_leaf(files: Sequence[Path], data: DataSettings) -> Samples:
+    data.refuse("LEAF's files have users, x and y but no columns", "label", "client", "domain", "features", "text")
+    if any(whole := [file for file in files if file.parent.name == "all_data"]):  # the others repeat its rows
+        split = [file for file in files if file.parent.name in ("train", "test")]
+        files = split or whole
+    users, xs, ys = zip(*(entry for file in files for entry in _entries(file, data)), strict=True)
+    owners = categories_of(users, "the users", match_case=True)
+    first_x, first_y = xs[0][0], ys[0][0]
+    if isinstance(first_x, str) and isinstance(first_y, str) and len(first_y) == 1 and not first_y.isdigit():
+        return running_texts(list(map(_passages, xs, ys)), owners, None, data)
+    owners = Categories(np.repeat(owners.codes, list(map(len, ys))), owners.names)
+    targets = targets_of(np.concatenate(ys), "y", data.task)
+    return make_samples(_features(users, xs, files[0], data), targets, owners)
+
+
+def _entries(file: Path, data: DataSettings) -> list[tuple[str, Any, list[Any]]]:
+    require_memory(_MEMORY_PER_BYTE * file.stat().st_size)
+    try:
+        by_user = json.loads(text_of(file.read_bytes(), data.encoding))["user_data"]
+        entries = [(user, list(rows["x"]), list(rows["y"])) for user, rows in by_user.items()]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{file.name} is not valid JSON: {error}") from error
+    except (KeyError, TypeError, AttributeError):
+        raise ValueError(f"{file.name} is not in LEAF's format, which has x and y for each user in user_data") from None
+    if not any(y for _, _, y in entries):
+        raise ValueError(f"{file.name} has no rows")
+    return [(user, _compact(x, y, f"{file.name}, user {user}"), y) for user, x, y in entries if x or y]
+
+
+def _compact(x: list[Any], y: list[Any], who: str) -> Any:
+    """Numbers become an array at once, since Python's own take eight times the room."""
+    if len(x) != len(y):
+        raise ValueError(f"{who}: there are {len(x):,} rows of x but {len(y):,} of y")
+    if all(isinstance(row, str) for row in x):
+        return x
+    if all(isinstance(row, list) and row and isinstance(row[-1], str) for row in x):
+        return [row[min(4, len(row) - 1)] for row in x]  # Sent140's fields, of which the fifth is the tweet
+    try:
+        return np.array(x, np.float32)
+    except (ValueError, TypeError):
+        raise ValueError(f"{who}: the rows of x are neither texts nor lists of numbers of one length") from None
+
+
+def _passages(windows: list[str], following: list[str]) -> str:
+    """LEAF has a row for every character. Split at random, test rows would all but repeat training rows."""
+    pieces = [windows[0] + following[0]]
+    for (before, last), (window, letter) in pairwise(zip(windows, following, strict=True)):
+        pieces.append(letter if window == before[1:] + last else f"\n{window}{letter}")
+    return "".join(pieces)
+
+
+def _features(users: Sequence[str], xs: Sequence[Any], file: Path, data: DataSettings) -> Any:
+    shapes = [x.shape[1:] if isinstance(x, np.ndarray) else "text" for x in xs]
+    if odd := next((at for at, shape in enumerate(shapes) if shape != shapes[0]), None):
+        raise ValueError(f"user {users[odd]} has rows of shape {shapes[odd]}, but {users[0]} has {shapes[0]}")
+    if shapes[0] != "text":
+        x = np.concatenate(xs)
+        return x.reshape(-1, *_FEMNIST) if shapes[0] == (np.prod(_FEMNIST),) else x
+    texts = [text for x in xs for text in x]
+    if not texts[0].lower().endswith(IMAGES):
+        return labelled_texts(texts, data)
+    folder = file.absolute().parent.parent / _CELEBA_IMAGES
+    return pictures_at([folder / Path(name).name for name in texts], folder.parent.parent).loaded(data)

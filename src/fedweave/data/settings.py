@@ -1,0 +1,90 @@
+"""What an experiment says about its data."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from fedweave.core.settings import Settings
+
+DIGITS = "digits"
+
+Names = Annotated[tuple[int | str, ...], Field(min_length=1)]
+Task = Literal["classification", "regression", "next-token"]
+
+
+class DataSettings(Settings):
+    """Where the rows come from, and how they are prepared."""
+
+    path: str = Field(
+        default=DIGITS,
+        min_length=1,
+        description="A file, a folder, a pattern, `hf:NAME`, `file.py:factory` or `digits`.",
+    )
+    label: str | None = Field(default=None, description="The column or array to predict. Default: `label` or the like.")
+    client: str | None = Field(default=None, description="The column or array that says whose each row is.")
+    domain: str | None = Field(default=None, description="The column or array that puts clients into groups.")
+    features: tuple[str, ...] | None = Field(
+        default=None, min_length=1, description="The columns to learn from, or the array. Default: all others, or `x`."
+    )
+    task: Task | None = Field(
+        default=None, description="`classification`, `regression` or `next-token`. Default: as the labels suggest."
+    )
+    test_share: float = Field(default=0.2, ge=0, lt=1, description="The share of each client's rows kept for testing.")
+    test_clients: Annotated[float, Field(gt=0, lt=1)] | Names | None = Field(
+        default=None, description="Test on whole clients instead, which never train: a share of them, or their names."
+    )
+    min_rows: int = Field(default=1, ge=1, description="Leave out the clients that have fewer rows than this.")
+    standardise: bool | Literal["imagenet"] = Field(
+        default=True, description="Scale the features to mean 0 and deviation 1, or images as for ImageNet's models."
+    )
+    ignore: tuple[str, ...] | None = Field(default=None, description="Columns not to learn from.")
+    categorical: tuple[str, ...] | None = Field(default=None, description="Columns whose numbers are only codes.")
+    missing: tuple[str, ...] | None = Field(
+        default=None, description="Further cells that mean no value, such as `-999`."
+    )
+    decimal: Literal[".", ","] | None = Field(default=None, description="The decimal mark. Default: as the file shows.")
+    day_first: bool | None = Field(
+        default=None, description="Whether 01/02/2020 is in February. Default: as the file shows."
+    )
+    match_case: bool = Field(default=False, description="Keep names apart that differ only in letter case.")
+    encoding: str | None = Field(default=None, description="Such as `cp1251`. Default: UTF-8, UTF-16 or Windows-1252.")
+    sheet: str | None = Field(default=None, description="A workbook's sheet. Default: the only one with the label.")
+    subset: str | None = Field(default=None, description="A Hugging Face data set's configuration.")
+    image_size: int | None = Field(
+        default=None,
+        ge=1,
+        le=4096,
+        description="Scale images to this side. Default: 64, unless all are small and alike.",
+    )
+    text: str | None = Field(
+        default=None, description="A column of text to read as tokens, in place of other features."
+    )
+    context: int = Field(default=80, ge=1, le=1 << 17, description="Tokens per row of text.")
+    tokenizer: str | None = Field(
+        default=None, description="A Hugging Face model's name, or a `tokenizer.json`. Default: single characters."
+    )
+    lazy: bool | None = Field(
+        default=None,
+        description="Read images and a Dataset's rows batch by batch. Default: if they do not fit in memory.",
+    )
+
+    @field_validator("test_clients", mode="before")
+    @classmethod
+    def _one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("features", "ignore", "categorical", "missing", mode="before")
+    @classmethod
+    def _texts(cls, value: object) -> object:
+        values = [value] if isinstance(value, str | int | float) else value
+        return list(map(str, values)) if isinstance(values, list | tuple) else values
+
+    @field_validator("label", "client", "domain", "sheet", "text", mode="before")
+    @classmethod
+    def _a_number_is_a_name(cls, value: object) -> object:
+        return str(value) if type(value) is int else value
+
+    def refuse(self, reason: str, *keys: str) -> None:
+        """Settings that would otherwise be ignored without a word."""
+        if named := next((key for key in keys if getattr(self, key)), None):
+            raise ValueError(f"{reason}, so data.{named} does not apply")

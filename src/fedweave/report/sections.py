@@ -1,0 +1,238 @@
+"""What the report says, section by section."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from fedweave.core.measures import CLASS_COLUMN, Measure
+from fedweave.report.charts import FEW, Charts, Figure
+from fedweave.report.findings import ALONE, REFERENCES, Findings, has
+from fedweave.report.verdict import Estimate, overview, standings
+
+_WORST_SHOWN, _MOST_ROWS, _STRETCHES = 10, 200, 12
+_AXES = {"round": "round", "trips": "client trips", "virtual_time": "virtual time"}
+
+
+class Table(NamedTuple):
+    """Its first column holds names."""
+
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+
+@dataclass
+class Section:
+    title: str
+    text: str
+    charts: list[dict[str, Figure]] = field(default_factory=list)
+    """Each by the title of its measure, or under "" if it is the same for all."""
+    tables: list[Table] = field(default_factory=list)
+
+
+def main_table(findings: Findings) -> Table:
+    """A row per method."""
+    if not findings.measured:
+        return Table([], [])
+    measure, *others = findings.measured
+    table, compares = overview(findings), len(findings.methods) > 1 and findings.comparable
+    columns = {measure.title: _estimates(table, "mean", "margin")}
+    columns["worst-served"] = _estimates(table, "worst", "worst_margin")
+    if compares:
+        columns |= {"gap to the best": _estimates(table, "gap", "gap_margin"), "verdict": table["verdict"].to_list()}
+    for other in others:
+        own = table.select("method").join(standings(findings, other), "method", maintain_order="left")
+        columns[other.title] = _estimates(own, "mean", "margin")
+    return Table(["method", *columns], [list(row) for row in zip(table["method"], *columns.values(), strict=True)])
+
+
+def _estimates(table: pl.DataFrame, value: str, margin: str) -> list[str]:
+    return [str(Estimate(*pair)) for pair in table.select(value, margin).iter_rows()]
+
+
+def facts(findings: Findings) -> str:
+    first = _first_run(findings)
+    sizes, seeds = first["train_rows"].filter(first["train_rows"] > 0), findings.trials["seed"].n_unique()
+    each = " to ".join(f"{size:,}" for size in sorted({int(size) for size in (sizes.min(), sizes.max()) if size}))  # type: ignore[arg-type]
+    rounds = findings.history.filter(~pl.col("method").is_in(REFERENCES))["round"].max() or 0
+    counts = f"{len(sizes):,} clients with {each} training rows each · {first['test_rows'].sum():,} test rows"
+    return f"{counts} · {rounds:,} round{'s' * (rounds != 1)} · {seeds} seed{'s' * (seeds > 1)}"  # type: ignore[str-bytes-safe]
+
+
+def _first_run(findings: Findings) -> pl.DataFrame:
+    own = findings.clients.filter(pl.col("method") == findings.methods[0])
+    return own.filter(pl.col("seed") == pl.col("seed").min())
+
+
+class Sections:
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._charts = findings, Charts(findings)
+        self._seeds = findings.trials["seed"].n_unique()
+
+    def __iter__(self) -> Iterator[Section]:
+        findings = self._findings
+        if findings.measured and len(findings.methods) > 1:
+            yield self._standings()
+        yield self._progress()
+        if any(has(findings.clients, measure.name) for measure in findings.measured):
+            yield self._clients()
+            yield from self._classes()
+            yield from self._domains()
+        if len(findings.labels):
+            yield self._label_mix()
+        yield self._by_round(
+            "Update conflict",
+            ("conflict", "share of clients moved against"),
+            "The share of a step's clients whose own update the step works against.",
+            "It was not measured. Run with measure_conflict = true to see it.",
+        )
+        yield self._by_round(
+            "Staleness",
+            ("staleness", "mean staleness"),
+            "The server steps that passed between a client's start and its update's arrival.",
+            "No update was late: every client trained from the newest model.",
+        )
+        yield self._by_round(
+            "Privacy spent",
+            ("epsilon", "epsilon"),
+            "The privacy loss so far.",
+            "Training was not differentially private, so no epsilon bounds what the model or the updates reveal.",
+        )
+        yield self._cost()
+
+    def _for_measures(self, draw: Callable[[Measure], Figure]) -> dict[str, Figure]:
+        return {measure.title: draw(measure) for measure in self._findings.measured}
+
+    def _standings(self) -> Section:
+        def chart(measure: Measure, column: str, title: str) -> Figure:
+            order = overview(self._findings).select("method")
+            table = order.join(standings(self._findings, measure, column), "method", maintain_order="left")
+            return self._charts.intervals(table, "mean", "margin", f"{measure.title}, {title}")
+
+        text = "Means over seeds, with 95% intervals. " * (self._seeds > 1)
+        text += "The worst-served are the worst tenth of the clients, and at least one."
+        if len(alone := self._findings.clients.filter(pl.col("method") == ALONE)):
+            count = alone["client"].len() // alone["seed"].n_unique()
+            text += f" Training alone was tried on a sample of {count:,} clients." * (
+                count < len(_first_run(self._findings))
+            )
+        means = self._for_measures(lambda measure: chart(measure, measure.name, "mean over clients"))
+        worst = self._for_measures(lambda measure: chart(measure, measure.worst, "worst-served clients"))
+        return Section("Standings", text, [means, worst])
+
+    def _progress(self) -> Section:
+        curves, charts = self._charts.curves, []
+        for x, title in _AXES.items() if self._findings.measured else ():
+            charts.append(self._for_measures(lambda each: curves(x, each.name, title, each.title)))  # noqa: B023
+        if charts:
+            charts.append(
+                self._for_measures(lambda each: curves("round", each.worst, "round", f"{each.title}, worst-served"))
+            )
+        elif has(self._findings.history, "train_loss"):
+            charts.append({"": curves("round", "train_loss", "round", "training loss")})
+        text = "Every client counts the same. A trip is one client's turn, and time is the simulated clock's."
+        return Section("Progress", text + " Lines are means over seeds." * (self._seeds > 1), charts)
+
+    def _by_method(self, table: pl.DataFrame, key: str, measure: Measure) -> pl.DataFrame:
+        """A row for each value of `key` and a column per method, with the best method's worst rows first."""
+        means = table.group_by("method", key, maintain_order=True).agg(pl.col(measure.name).mean())
+        keys = means[key].unique(maintain_order=True)
+        columns = []
+        for method in self._findings.methods:
+            own = means.filter(pl.col("method") == method)
+            values = keys.replace_strict(own[key], own[measure.name], default=None, return_dtype=pl.Float64)
+            columns += [values.alias(method)] if len(own) else []
+        wide = pl.DataFrame([keys.cast(pl.String).alias(""), *columns])
+        leader = next(name for name in overview(self._findings)["method"] if name in wide.columns)
+        by = pl.nth(wide.columns.index(leader))
+        return wide.sort(by, descending=measure.lower_is_better, nulls_last=True, maintain_order=True)
+
+    def _clients(self) -> Section:
+        findings, measure = self._findings, self._findings.measured[0]
+        clients = findings.clients.filter(pl.col("test_rows") > 0)
+        first_only = self._seeds > 1 and not findings.clients_recur
+        named = clients.filter(pl.col("seed") == pl.col("seed").min()) if first_only else clients
+        if few := named["client"].n_unique() <= FEW:
+            chart = self._for_measures(
+                lambda each: self._charts.dots(self._by_method(named, "client", each), each.title)
+            )
+        else:
+            chart = self._for_measures(self._charts.spread)
+        worst = self._by_method(named, "client", measure).head(_WORST_SHOWN)
+        sizes = named.unique("client", keep="first").select(pl.col("client").cast(pl.String), "train_rows", "test_rows")
+        counts = {name: [f"{trained:,}", f"{tested:,}"] for name, trained, tested in sizes.iter_rows()}
+        rows = [[name, *counts[name], *map(_shown, values)] for name, *values in worst.iter_rows()]
+        table = Table(
+            ["client", "training rows", "test rows", *worst.columns[1:]],
+            rows,
+            f"The worst-served clients, by {measure.title}",
+        )
+        text = "Each client's figure on its own test rows. One with few of them has a noisy figure."
+        if first_only:
+            text += f" Each seed deals out other clients, so the {'chart and the ' * few}table show those of the first."
+        return Section("Clients", text, [chart], [table])
+
+    def _classes(self) -> Iterator[Section]:
+        findings = self._findings
+        columns = [name for name in findings.history.columns if name.startswith(CLASS_COLUMN)]
+        if not columns:
+            return
+        final = findings.history.join(findings.trials.select("method", "seed", "round"), ["method", "seed", "round"])
+        long = pl.concat(
+            final.select("method", key=pl.lit(name.removeprefix(CLASS_COLUMN)), accuracy=final[name].cast(pl.Float64))
+            for name in columns
+        )
+        table = self._by_method(long, "key", Measure("accuracy"))
+        text = "The share of each class's test rows that is right, over all clients."
+        text += f" These are the worst {FEW} of {len(table):,} classes." * (len(table) > FEW)
+        yield Section("Classes", text, [{"": self._charts.dots(table.head(FEW), "accuracy")}])
+
+    def _domains(self) -> Iterator[Section]:
+        if has(self._findings.clients, "domain"):
+            clients = self._findings.clients.drop_nulls("domain")
+            chart = self._for_measures(
+                lambda each: self._charts.dots(self._by_method(clients, "domain", each).head(FEW), each.title)
+            )
+            count = clients["domain"].n_unique()
+            text = "The mean over each domain's clients." + f" These are the worst {FEW} of {count:,}." * (count > FEW)
+            yield Section("Domains", text, [chart])
+
+    def _label_mix(self) -> Section:
+        (figure, drawn), clients = self._charts.label_mix(), self._findings.labels["client"].n_unique()
+        text = "The classes among each client's training rows" + ", under the first seed" * (self._seeds > 1) + "."
+        text += f" It shows {drawn} of the {clients:,} clients, evenly spaced." * (drawn < clients)
+        return Section("Label mix", text, [{"": figure}])
+
+    def _by_round(self, title: str, figure: tuple[str, str], text: str, otherwise: str) -> Section:
+        history, (column, axis) = self._findings.history.filter(~pl.col("method").is_in(REFERENCES)), figure
+        if not has(history, column) or (column == "staleness" and not history[column].max()):
+            return Section(title, otherwise)
+        window = 1 if column == "epsilon" else history["round"].n_unique() // _STRETCHES | 1
+        text += f" Lines are means over {window} rounds." * (window > 1)
+        return Section(title, text, [{"": self._charts.curves("round", column, "round", axis, window)}])
+
+    def _cost(self) -> Section:
+        trials = self._findings.trials.filter(~pl.col("method").is_in(REFERENCES))
+        figures = (
+            pl.col("round", "trips", "virtual_time"),
+            pl.col("bytes_sent") / 1e6,
+            pl.col("seconds", "failed_updates"),
+        )
+        means = trials.select("method", *figures).group_by("method", maintain_order=True).mean()
+        header = ["method", "model's round", "trips", "virtual time", "MB sent", "seconds", "failed updates"]
+        rows = [
+            [name, *(f"{value:,.1f}".removesuffix(".0") for value in values)] for name, *values in means.iter_rows()
+        ]
+        return Section("Cost", "Per run. Seconds are those of the simulation.", tables=[Table(header, rows)])
+
+
+def plain_table(table: pl.DataFrame, caption: str = "") -> Table:
+    caption += f" (the first {_MOST_ROWS} of {len(table):,} rows)" * (len(table) > _MOST_ROWS)
+    rows = [list(map(_shown, row)) for row in table.head(_MOST_ROWS).iter_rows()]
+    return Table([name.replace("_", " ") for name in table.columns], rows, caption)
+
+
+def _shown(value: Any) -> str:
+    return str(Estimate(value, None)) if value is None or isinstance(value, float) else str(value)

@@ -1,0 +1,131 @@
+"""The report on folders that runs, comparisons or studies of left-out domains have written."""
+
+import tomllib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from fedweave.core.files import read_csv
+from fedweave.core.measures import Measure
+from fedweave.core.text import text_of
+from fedweave.report.findings import Findings, Outcome
+from fedweave.report.page import Report
+from fedweave.runs.folder import CLIENTS, EXPERIMENT, HISTORY, LABELS, read_summary
+from fedweave.runtimes.comparison.contest import TUNING
+
+TRIALS, TUNED, DOMAINS = "trials.csv", "tuning.csv", "domains.csv"
+
+_TEXT = ("method", "client", "class", "domain", "candidate", "error", "folder", "last_failure", "personal_model")
+_ABOUT_THE_FILE = ("format_version", "fedweave", "status", "method", "better")
+_SPLIT = ("data", "partition", "drift")
+_INCIDENTAL = ("seed", "workers", "checkpoint_every", "tensorboard", "on_round")
+
+
+def report_of(folders: Sequence[Path]) -> Report:
+    """No code that the experiments name is run. Runs that differ only in their seeds count as one method's."""
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    parts = [_findings_of(folder) for folder in folders]
+    return Report(parts[0] if len(parts) == 1 else _together(folders, parts))
+
+
+def _findings_of(folder: Path) -> Findings:
+    summary, settings = read_summary(folder), _settings_in(folder)
+    measures = [Measure(name, better == "lower") for name, better in summary["better"].items()]
+    about, recur = {str(folder): settings}, "partition" not in settings
+    if (folder / DOMAINS).exists():
+        return _of_left_out(folder, about, measures)
+    history, clients, labels = (read_csv(folder / name, _TEXT) for name in (HISTORY, CLIENTS, LABELS))
+    if "compare" in settings:
+        tables = {TUNING: read_csv(folder / TUNED, _TEXT)} if (folder / TUNED).exists() else {}
+        trials = read_csv(folder / TRIALS, _TEXT)
+        for method, own in (
+            trials.drop_nulls("folder").unique("method", keep="first", maintain_order=True)["method", "folder"].rows()
+        ):
+            about[f"{method}, in {own}"] = _settings_in(folder / own)
+        if summary["status"] != "finished":
+            notes = [f"The comparison is unfinished; to finish it: fedweave resume {folder}"]
+            return Findings(trials, history, clients, labels, measures, about, recur, tables=tables, notes=notes)
+        return Findings(trials, history, clients, labels, measures, about, recur, tables=tables)
+    figures = {key: value for key, value in summary.items() if key not in _ABOUT_THE_FILE}
+    outcome = Outcome(summary["method"], settings["seed"], figures, history, clients)
+    ending = "failed" if summary["status"] == "failed" else "was interrupted"
+    stop = f"The run in {folder} {ending} after round {len(history):,}."
+    return Findings.of(
+        [outcome], labels, measures, about, clients_recur=recur, notes=[stop] * (summary["status"] != "finished")
+    )
+
+
+def _of_left_out(folder: Path, about: dict[str, dict[str, Any]], measures: list[Measure]) -> Findings:
+    """The charts are of each domain's chosen trial."""
+    domains = read_csv(folder / DOMAINS, _TEXT)
+    if not len(domains):
+        raise ValueError(f"{folder} has scored no domain yet; to go on: fedweave resume {folder}")
+    chosen = {f"without {name}": _findings_of(folder / own) for name, own in domains["domain", "folder"].rows()}
+    parts = [_renamed(part, dict.fromkeys(part.methods, name)) for name, part in chosen.items()]
+    mean = domains.select(pl.col("accuracy").mean()).item()
+    answer = (
+        "The table scores each model on the domain that it never saw."
+        if mean is None
+        else f"The mean accuracy on unseen domains is {mean:.3f}."
+    )
+    notes = [answer, "The other figures are those of the source domains' validation rows."]
+    tables = {"Held-out domains": domains.drop("folder")}
+    return replace(_stacked(parts), settings=about, measures=measures, comparable=False, tables=tables, notes=notes)
+
+
+def _together(folders: list[Path], parts: list[Findings]) -> Findings:
+    """The folder's name is added to a method's that already stands for other settings, or for that seed."""
+    owners: dict[str, tuple[Any, set[int]]] = {}
+    named, splits = [], []
+    for folder, part in zip(folders, parts, strict=True):
+        settings, seeds = next(iter(part.settings.values())), set(part.trials["seed"])
+        essence, names = {key: value for key, value in settings.items() if key not in _INCIDENTAL}, {}
+        for method in part.methods:
+            own = (name for name, (its, taken) in owners.items() if its == (method, essence) and not taken & seeds)
+            names[method] = name = next(own, method if method not in owners else f"{method} ({folder})")
+            owners.setdefault(name, ((method, essence), set()))[1].update(seeds)
+        named.append(_renamed(part, names))
+        splits.append([settings.get(key) for key in _SPLIT])
+    comparable = all(part.comparable for part in parts) and all(split == splits[0] for split in splits)
+    notes = (
+        []
+        if comparable
+        else ["These runs differ in their data or its split, so they do not say which method is better."]
+    )
+    whole = _stacked(named)
+    return replace(
+        whole,
+        comparable=comparable,
+        notes=[*notes, *(note for part in parts if part.comparable for note in part.notes)],
+    )
+
+
+def _renamed(findings: Findings, names: dict[str, str]) -> Findings:
+    tables = {
+        key: getattr(findings, key).with_columns(pl.col("method").replace(names))
+        for key in ("trials", "history", "clients")
+    }
+    return replace(findings, **tables)
+
+
+def _stacked(parts: list[Findings]) -> Findings:
+    tables = {
+        key: pl.concat([getattr(part, key) for part in parts], how="diagonal_relaxed")
+        for key in ("trials", "history", "clients")
+    }
+    measures = list(dict.fromkeys(measure for part in parts for measure in part.measures))
+    settings = {title: table for part in parts for title, table in part.settings.items()}
+    others = {
+        f"{title}, in {next(iter(part.settings))}": table for part in parts for title, table in part.tables.items()
+    }
+    return replace(parts[0], **tables, measures=measures, settings=settings, tables=others)
+
+
+def _settings_in(folder: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text_of((folder / EXPERIMENT).read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{folder / EXPERIMENT} is damaged: {error}") from error

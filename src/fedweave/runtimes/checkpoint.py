@@ -1,0 +1,148 @@
+"""Storing a run between two rounds, and refusing to go on with one that is no longer the same."""
+
+import json
+import time
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from fedweave.core.batches import tensors_of
+from fedweave.core.files import replacing
+from fedweave.core.flat import Snapshot
+from fedweave.core.randomness import borrowed_globals
+from fedweave.core.server import ServerState
+from fedweave.core.stored import NotStorable, raw_bytes, read_state, storable, write_state
+from fedweave.engine.clients import Clients
+from fedweave.engine.job import Job
+from fedweave.engine.rows import DatasetRows, DriftingRows, Rows, known_labels
+from fedweave.runtimes.metrics import Scored
+from fedweave.runtimes.setbacks import Tally
+from fedweave.runtimes.timeline import Trips
+
+FILE = "checkpoint.safetensors"
+
+_VERSION = 1
+_SHARE = 0.02  # of the time; the rest of 5% is for the last checkpoint and the fingerprint
+_LEAST_SECONDS = 1.0
+_SAMPLED_ROWS = 1000
+_FREE_TO_CHANGE = ("rounds", "workers", "engine", "target_accuracy", "checkpoint_every")
+
+
+@storable
+class Kept(NamedTuple):
+    """What the result is made of."""
+
+    round: int
+    model: Snapshot
+    scored: Scored | None
+    clients: dict[int, Any]
+
+
+@storable
+@dataclass
+class Progress:
+    """All that a run has come to."""
+
+    server: ServerState
+    kept: Kept
+    trips: Trips = field(default_factory=Trips)
+    tally: Tally = field(default_factory=Tally)
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Checkpoints:
+    """The one checkpoint of a run, which is replaced as often as its cost allows."""
+
+    def __init__(self, folder: Path, job: Job, facts: dict[str, Any], every: int | None) -> None:
+        """`facts` must be the same for a run to go on, but for those that do not change what a round does."""
+        self._file, self._every = folder / FILE, every
+        fixed = {key: value for key, value in facts.items() if key not in _FREE_TO_CHANGE}
+        self._identity = fixed | {"model": _model_fingerprint(job)}
+        self._began = self._written = time.perf_counter()
+        self._spent = self._cost = 0.0
+        self._round = 0
+
+    def read(self) -> Progress | None:
+        if not self._file.exists():
+            return None
+        try:
+            stored = read_state(self._file)
+            version, identity, progress = stored["version"], stored["identity"], stored["progress"]
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"{self._file} is damaged, or from a later fedweave; delete it to start the run again ({error})"
+            ) from error
+        if version > _VERSION:
+            raise ValueError(f"{self._file} was written by a later fedweave; upgrade to go on with it")
+        if changed := [key for key in identity | self._identity if identity.get(key) != self._identity.get(key)]:
+            was = f" (it was {identity.get(changed[0])})" * (changed[0] not in ("data", "model"))
+            raise ValueError(
+                f"{self._file} is of another run: the {changed[0]} has changed{was}. Put that back, or start a new run"
+            )
+        progress.history, self._round = json.loads(stored["history"]), progress.server.version
+        return progress
+
+    def offer(self, progress: Progress, is_last: bool) -> None:
+        """Write it, if it is time to."""
+        now, round_ = time.perf_counter(), progress.server.version
+        if self._every == 0 or round_ == self._round or not (is_last or self._is_due(round_, now)):
+            return
+        history = json.dumps(progress.history, default=float)  # many times as fast as a state's own encoding
+        lean = replace(progress, history=[])
+        try:
+            with replacing(self._file, private=True) as draft:  # inversion's state approximates clients' data
+                write_state(
+                    {"version": _VERSION, "identity": self._identity, "history": history, "progress": lean}, draft
+                )
+        except NotStorable as error:
+            warnings.warn(f"no checkpoints are written, so a resume would start again: {error}", stacklevel=2)
+            self._every = 0
+        self._round, self._written = round_, time.perf_counter()
+        self._cost = self._written - now
+        self._spent += self._cost
+
+    def _is_due(self, round_: int, now: float) -> bool:
+        if self._every:
+            return round_ % self._every == 0
+        return now - self._written >= _LEAST_SECONDS and self._spent + self._cost <= _SHARE * (now - self._began)
+
+
+def fingerprint(job: Job) -> str:
+    """Of every row in memory. Of rows that are computed, a sample has to do, and a Dataset's own `fingerprint`."""
+    digest = xxhash.xxh3_128()
+    with borrowed_globals():
+        for clients in job.populations.values():
+            names = len(clients.names) if isinstance(clients.names, range) else list(map(str, clients.names))
+            digest.update(json.dumps([clients.purpose, names, clients.row_type]).encode())
+            digest.update(clients.sizes.data)
+            for rows in filter(len, clients.rows.values()):
+                digest.update(str(getattr(rows.data, "fingerprint", "")).encode())
+                for values in _evidence(rows, clients):
+                    digest.update(raw_bytes(values).data)
+    return digest.hexdigest()
+
+
+def _evidence(rows: Rows, clients: Clients) -> list[Tensor]:
+    if isinstance(rows, DriftingRows):
+        return [rows.x, rows.y, rows.later]
+    if isinstance(rows, DatasetRows):
+        count = min(len(rows), max(_SAMPLED_ROWS // len(clients.rows), 1))
+        x, y = rows.take(np.linspace(0, len(rows) - 1, count, dtype=int))
+        return [*tensors_of(x), y if (labels := known_labels(rows)) is None else labels]
+    x, y = rows.data
+    return [*tensors_of(x), y]
+
+
+def _model_fingerprint(job: Job) -> str:
+    """Of the layers and the frozen weights. The others come from the checkpoint, so they may start anywhere."""
+    digest = xxhash.xxh3_128(repr([type(module).__name__ for module in job.model.modules()]).encode())
+    for name, parameter in job.model.named_parameters():
+        digest.update(repr((name, parameter.shape, parameter.dtype, parameter.requires_grad)).encode())
+        if not parameter.requires_grad:
+            digest.update(raw_bytes(parameter.to_dense()).data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Comparing methods over seeds, with tuning and references."""

@@ -1,0 +1,164 @@
+"""Running every method with every seed."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import polars as pl
+from pydantic import Field
+
+from fedweave.core.errors import TrainingError
+from fedweave.core.measures import Measure, chosen
+from fedweave.core.randomness import derive
+from fedweave.core.settings import Settings
+from fedweave.methods.method import Method
+from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, Outcome
+from fedweave.runtimes.callbacks import Callbacks
+from fedweave.runtimes.comparison.references import Arranged, alone, can_train_alone, pooled
+from fedweave.runtimes.comparison.tuning import candidates, rates_of
+from fedweave.runtimes.evaluation import measures_of
+from fedweave.runtimes.result import Result
+from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.setup import Setup
+from fedweave.runtimes.simulator import Simulation
+
+TUNING = "Tuning on validation rows"
+
+_ARRANGE = {ALONE: alone, POOLED: pooled}
+
+
+class Rules(Settings):
+    """How methods are compared."""
+
+    seeds: int = Field(default=3, ge=1, le=1000, description="Runs per method, with `seed` and the seeds after it.")
+    tune: int = Field(default=0, ge=0, le=1000, description="Pairs of learning rates to try, per method and seed.")
+    metric: str | None = Field(
+        default=None, description="What to judge by. Default: accuracy, or else the first metric."
+    )
+    references: bool = Field(default=True, description="Also train every client alone, and on all data pooled.")
+    validation_share: float = Field(
+        default=0.2, gt=0, lt=1, description="The share of each client's training rows on which rates are chosen."
+    )
+
+
+class Trial(NamedTuple):
+    """One run of a comparison."""
+
+    name: str
+    setup: Setup
+    method: Method
+    settings: RunSettings
+    folder: str
+    """A name that no other has."""
+    tunes: bool
+
+
+Ending = tuple[Result, TrainingError | None]
+Runner = Callable[[Trial], Ending]
+
+
+def run_trial(trial: Trial, parent: Path | None, on_round: Callbacks = None) -> Ending:
+    """A trial that has finished before takes no more than reading its checkpoint."""
+    simulation = Simulation(trial.setup, trial.method, trial.settings)
+    if parent:
+        simulation.keep_checkpoints(parent / trial.folder)
+    try:
+        simulation.run(on_round)
+    except TrainingError as error:
+        return simulation.result(), error
+    return simulation.result(), None
+
+
+class Contest:
+    """`setups` gives each seed's model and split, which all methods share. The references train as `plain` does."""
+
+    def __init__(
+        self,
+        methods: Mapping[str, Method],
+        plain: Method,
+        setups: Callable[[int], Setup],
+        settings: RunSettings,
+        rules: Rules,
+    ) -> None:
+        self._setups, self._settings, self._rules = setups, settings, rules
+        if taken := methods.keys() & REFERENCES:
+            raise ValueError(f"{min(taken)!r} is the name of a reference; give the method another")
+        if settings.target_accuracy:
+            raise ValueError("target_accuracy would stop every method at the same accuracy, so a comparison takes none")
+        if (first := setups(settings.seed)).test is None:
+            raise ValueError("a comparison needs test data")
+        self._measures = measures_of(first)
+        if rules.metric:
+            self._measures.sort(key=lambda each: each != chosen(str(rules.metric), measures_of(first)))
+        possible = {ALONE: can_train_alone(first), POOLED: not first.is_lazy}
+        self._entries = dict(methods) | {name: plain for name in REFERENCES if rules.references and possible[name]}
+        for name in methods:  # refuses now what would otherwise be refused hours from now
+            try:
+                self.first = Simulation(*self._arranged(name, self._for_tuning(first, 0), methods[name], settings.seed))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from error
+        self._outcomes, self._tried, self._labels = list[Outcome](), list[dict[str, Any]](), pl.DataFrame()
+
+    def __len__(self) -> int:
+        """The number of trials."""
+        return self._rules.seeds * len(self._entries) * (1 + self._rules.tune)
+
+    def run(self, runner: Runner) -> Iterator[tuple[Trial, Result]]:
+        """Gives each method's run for each seed. Every seed tunes anew, since its test rows are other ones."""
+        for seed in range(self._settings.seed, self._settings.seed + self._rules.seeds):
+            setup = self._setups(seed)
+            for_tuning = self._for_tuning(setup, seed)
+            for name, method in self._entries.items():
+                best, method = self._tuned(name, for_tuning, method, seed, runner) if self._rules.tune else (0, method)
+                folder = f"{_file_name(name)}-seed{seed}" + f"-rates{best}" * bool(best)
+                result, error = runner(trial := Trial(name, *self._arranged(name, setup, method, seed), folder, False))
+                outcome = result.outcome(name)
+                self._outcomes.append(outcome._replace(summary=outcome.summary | {"error": error and str(error)}))
+                self._labels = self._labels if self._labels.width else result.labels
+                yield trial, result
+
+    def findings(self, settings: dict[str, Any], clients_recur: bool = True) -> Findings | None:
+        """Of the runs so far."""
+        if not self._outcomes:
+            return None
+        tables = {TUNING: pl.DataFrame(self._tried, infer_schema_length=None)} if self._tried else {}
+        given = self._outcomes, self._labels, self._measures, settings
+        return Findings.of(*given, clients_recur=clients_recur, tables=tables)
+
+    def _for_tuning(self, setup: Setup, seed: int) -> Setup:
+        """The test rows are out of its reach."""
+        if not self._rules.tune:
+            return setup
+        split = setup.with_validation(self._rules.validation_share, derive(seed, "tuning"))
+        return replace(split, test=split.validation, validation=setup.validation)
+
+    def _arranged(self, name: str, setup: Setup, method: Method, seed: int) -> Arranged:
+        settings = self._settings.model_copy(update={"seed": seed})
+        return _ARRANGE[name](setup, method, settings) if name in _ARRANGE else (setup, method, settings)
+
+    def _tuned(self, name: str, setup: Setup, method: Method, seed: int, runner: Runner) -> tuple[int, Method]:
+        tried, merits, rows = candidates(method, self._rules.tune, name not in REFERENCES), [], []
+        for number, candidate in enumerate(tried, 1):
+            own, arranged, settings = self._arranged(name, setup, candidate, seed)
+            quick = {"measure_conflict": False} | ({} if settings.early_stopping else {"eval_every": settings.rounds})
+            folder = f"{_file_name(name)}-seed{seed}-tuning{number}"
+            result, error = runner(Trial(name, own, arranged, settings.model_copy(update=quick), folder, True))
+            merits.append(_merit({} if error else result.figures, self._measures))
+            figures = {each.validation: None if error else result.figures.get(each.name) for each in self._measures}
+            rows.append({"method": name, "seed": seed, **rates_of(candidate), **figures})
+        best = merits.index(max(merits))
+        self._tried += [row | {"chosen": at == best} for at, row in enumerate(rows)]
+        return best + 1, tried[best]
+
+
+def _merit(figures: Mapping[str, Any], measures: list[Measure]) -> tuple[float, ...]:
+    """By the measure that is judged by, and where that ties, by the loss."""
+    values = [each.sign * value for each in measures if (value := figures.get(each.name)) is not None]
+    return (values[0], values[-1]) if values else (-float("inf"),)
+
+
+def _file_name(name: str) -> str:
+    plain = re.sub("[^a-z0-9_-]+", "-", name.lower()).strip("-")[:40]
+    return plain if plain == name or name in REFERENCES else f"{plain}-{derive(0, name) % 16**6:06x}"

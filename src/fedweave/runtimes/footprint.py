@@ -1,0 +1,30 @@
+"""Refusing a run that cannot fit in memory. The estimate is a floor, so that no run is refused that would fit."""
+
+import numpy as np
+
+from fedweave.core.memory import gigabytes, require_memory
+from fedweave.engine.job import Job
+
+_VECTORS_PER_CORE = 3
+
+
+def require_room(job: Job, rounds: int, workers: int, runs_autograd: bool, keeps_outputs: bool) -> None:
+    pipeline, schedule = job.pipeline, job.pipeline.schedule
+    vector, clients = job.view.size * job.view.dtype.itemsize, int(np.count_nonzero(job.train.has_data))
+    cohort = min(schedule.most_updates or 1, clients)
+    cores, largest = min(workers, cohort), int(job.train.sizes.max())
+    batch = min(size, largest) if isinstance(size := getattr(pipeline.local, "batch_size", 1), int) else largest
+    trained = round(clients * (1 - (1 - cohort / clients) ** rounds))
+    versions, tested = min(schedule.versions_in_use, rounds), int(job.test.sizes.sum()) if job.test else 0
+    uses = {
+        f"the {cohort:,} updates of a step; lower the cohort or buffer": pipeline.keeps_rows * cohort * vector,
+        f"the states of {trained:,} clients; use fewer clients, or a method that keeps none": (
+            pipeline.local.vectors_per_client * trained * vector
+        ),
+        f"{versions:,} versions of the model; lower the concurrency": versions * vector,
+        f"the weights on {cores:,} cores; lower workers, or freeze more": _VECTORS_PER_CORE * cores * vector,
+        f"a batch of {batch:,} rows; lower the batch size": runs_autograd * batch * job.activation_bytes,
+        f"the outputs for {tested:,} test rows; use no metrics": 2 * keeps_outputs * tested * job.output_bytes,
+    }
+    most = max(uses, key=uses.__getitem__)
+    require_memory(sum(uses.values()), "this run", f". {gigabytes(uses[most])} of it is for {most}")
