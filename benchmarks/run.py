@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import asynchrony
+import own_data
 import psutil
 import rivals
 import rules
@@ -16,7 +17,7 @@ import targets
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "targets"))
+    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "own-data", "targets"))
     parser.add_argument("--workloads", nargs="+", choices=speed.ROUNDS, default=list(speed.ROUNDS))
     parser.add_argument("--repeats", type=int, default=3, help="runs per figure, of which the median is shown")
     parser.add_argument("--cores", type=int, default=2)
@@ -41,6 +42,8 @@ def main() -> None:
         asynchrony.show(options.workloads, options.repeats, options.cores)
     if options.only in (None, "rules"):
         rules.show(options.workloads, options.repeats)
+    if options.only in (None, "own-data"):
+        own_data.show(options.fashion.absolute(), options.repeats)
     if options.only in (None, "targets"):
         targets.show(options.fashion.absolute(), options.repeats)
 

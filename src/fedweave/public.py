@@ -63,7 +63,7 @@ from fedweave.runtimes.result import Result
 from fedweave.runtimes.scorers import Metric
 from fedweave.runtimes.settings import EarlyStopping
 from fedweave.runtimes.setup import model_for
-from fedweave.runtimes.simulate import simulate
+from fedweave.runtimes.simulate import evaluate, simulate
 
 __all__ = [
     "Afl",
@@ -146,6 +146,7 @@ __all__ = [
     "build_model",
     "compare",
     "dump_state",
+    "evaluate",
     "leave_one_domain_out",
     "load_clients",
     "load_state",

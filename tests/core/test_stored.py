@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fedweave as fw
+from fedweave.core import stored
 
 
 def test_a_nested_state_comes_back_with_its_types():
@@ -25,7 +26,7 @@ class Record:
     seen: set
 
 
-def test_records_come_back_and_what_was_shared_is_shared_and_stored_once():
+def test_records_come_back_and_what_was_shared_is_shared_and_stored_once(monkeypatch):
     record = Record(torch.ones(10_000), {1, (2, 3)})
     content = fw.dump_state(
         [record, record, record.values, np.float32(0.1), range(2, 9), Counter("aab"), torch.ones(())]
@@ -33,8 +34,9 @@ def test_records_come_back_and_what_was_shared_is_shared_and_stored_once():
     first, second, values, number, span, counts, scalar = fw.load_state(content)
     assert first is second and first.values is values and first.seen == record.seen and len(content) < 41_000
     assert (type(number), span, counts["z"], counts["a"], scalar.shape) == (np.float32, range(2, 9), 0, 2, ())
-    with pytest.raises(ValueError, match="not a whole state"):
-        fw.load_state(content.replace(b"own Record", b"subprocess"))
+    monkeypatch.delitem(stored._RECORDS, "own Record")  # a file cannot ask for a class that nobody marked
+    with pytest.raises(ValueError, match=r"not a whole state.*own Record"):
+        fw.load_state(content)
 
 
 def test_other_objects_and_damaged_content_are_refused():

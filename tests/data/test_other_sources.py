@@ -115,7 +115,7 @@ def test_text_by_speaker(text):
     Path("play.txt").write_text(text, newline="")
     data = raw("play.txt", context=10)
     assert (list(data.train), data.task, data.shape) == (["ANN", "Bob Smith"], "next-token", (10,))
-    assert text_of(data, "ANN") == [" not\nto be"[1:], "To be:\nor n"]
+    assert text_of(data, "ANN") == ["To be:\nor n", "not\nto be"]
     x, y = data.train["Bob Smith"]
     assert x[0, 1:5].equal(y[0, :4]) and y[0, 4:].eq(-100).all()
 
@@ -137,7 +137,7 @@ def test_the_alphabet_is_that_of_the_training_rows():
 
 def test_shakespeares_roles():
     data = raw(shared_data("shakespeare_roles.txt"), match_case=True)
-    assert len(data.train) == 299
+    assert len(data.train) == 298  # of the 299 that speak, one is LADY CAPULET with two spaces
 
 
 def write_leaf(path, by_user):

@@ -72,7 +72,7 @@ SPELLINGS = {
     "question marks": TABLE.write_csv(null_value="?"),
     "american dates": TABLE.write_csv(date_format="%m/%d/%y"),
     "british dates": TABLE.write_csv(date_format="%d/%m/%Y"),
-    "named months": TABLE.write_csv(date_format="%B %-d, %Y"),
+    "named months": TABLE.write_csv(date_format="%B %-d, %Y", quote_style="always"),
     "short months": TABLE.write_csv(date_format="%d-%b-%Y"),
     "midnights": TABLE.write_csv(date_format="%Y-%m-%dT00:00:00"),
     "slashes": TABLE.write_csv(date_format="%Y/%m/%d"),

@@ -63,7 +63,7 @@ def test_a_comparison_shows_its_figures(opened):
         *("Standings", "Progress", "Clients", "Classes", "Domains", "Label mix"),
         *("Update conflict", "Staleness", "Privacy spent", "Cost", "Settings"),
     ]
-    means = history.filter(method="fedbuff").group_by("round").mean().sort("round")
+    means = history.filter(method="fedbuff").drop("method").group_by("round").mean().sort("round")
     for chart, x in zip(drawn(page, "Progress"), ("round", "trips", "virtual_time"), strict=False):
         assert (chart[1]["name"], chart[1]["x"]) == ("fedbuff", pytest.approx(means[x].to_list(), rel=1e-5))
         assert chart[1]["y"] == pytest.approx(means["accuracy"].to_list(), rel=1e-5)
@@ -106,7 +106,7 @@ def test_ten_thousand_clients_stay_readable(opened):
     assert Path("r.html").stat().st_size < 6e6 and page.evaluate("document.body.scrollHeight") < 5000
     assert "150 of the 10,000 clients" in page.inner_text("body") and page.locator("tbody tr").count() < 20
     page.set_viewport_size({"width": 400, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 400")
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 400")
 
 
 def test_runs_are_grouped_by_their_settings_and_judged_only_on_the_same_data(opened):

@@ -47,6 +47,7 @@ def test_regression_is_scored_in_the_targets_own_units(engine):
     expected = [score(truth, guess) for score in (sk.root_mean_squared_error, sk.mean_absolute_error, sk.r2_score)]
     assert result.clients["rmse", "mae", "r2"].row(1) == pytest.approx(expected, rel=1e-4)
     assert 4000 < truth.mean() < 6000 and result.figures["r2"] > 0.95 and result.figures["accuracy"] is None
+    assert fw.evaluate(result.model, data)["mae"] == pytest.approx(result.figures["mae"], rel=1e-4)
     assert result.figures["rmse_worst10"] == result.clients["rmse"].max()
 
 

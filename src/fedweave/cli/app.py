@@ -135,17 +135,15 @@ def compare(
 
 @app.command()
 def resume(
-    context: typer.Context,
     folder: Folder,
     rounds: Annotated[int | None, typer.Option(metavar="N", help="Go on to this many rounds in all.")] = None,
     seeds: Seeds = None,
 ) -> None:
     """Go on with a run or comparison that was stopped, or extend one that finished."""
     with _plain_errors():
-        from fedweave.runs.folder import EXPERIMENT, require_run
+        from fedweave.runs.resuming import experiment_to_resume
 
-        require_run(folder := folder.expanduser())
-        _carry_out(_read(folder / EXPERIMENT, context, None), folder, True)
+        _carry_out(experiment_to_resume(folder.expanduser(), rounds, seeds), folder.expanduser(), True)
 
 
 @app.command()

@@ -14,6 +14,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 _POLL_SECONDS = 0.02
 _CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
@@ -79,6 +80,15 @@ def use_cores(count: int | None = None) -> Iterator[Cores]:
         finally:
             torch.set_num_threads(before)
             _CURRENT.reset(token)
+
+
+def on_all_cores(function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
+    """For work that releases the GIL. Of several errors, the first item's is raised."""
+    with ThreadPoolExecutor(available_cores()) as pool:
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 class TreeSum:

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.numpy
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 Record = TypeVar("Record", bound=type)
 
-_STRUCTURE = "structure"
+_STRUCTURE, _CHECKSUM = "structure", "checksums"
 _PLAIN = (type(None), bool, int, float, str)
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"dict": dict, "counter": Counter}
@@ -77,7 +78,8 @@ class _Encoder:
 
     def arrays_of(self, state: Any) -> dict[str, np.ndarray]:
         structure = json.dumps(self._encode(state)).encode()
-        return self._arrays | {_STRUCTURE: np.frombuffer(structure, np.uint8)}
+        arrays = self._arrays | {_STRUCTURE: np.frombuffer(structure, np.uint8)}
+        return arrays | {_CHECKSUM: np.array(list(map(_checksum, arrays.values())), np.uint64)}
 
     def _encode(self, value: Any) -> Any:
         if type(value) in _PLAIN:
@@ -117,6 +119,11 @@ class _Encoder:
 def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]]) -> Any:
     made: list[Any] = []
 
+    def array(key: str) -> np.ndarray:
+        if _checksum(values := stored(key)) != checksums[-1 if key == _STRUCTURE else int(key)]:
+            raise ValueError("its content has changed")
+        return values
+
     def decode(value: Any) -> Any:
         if not isinstance(value, list):
             return value
@@ -144,10 +151,14 @@ def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]]) -> Any:
         return _COLLECTIONS[value[0]](map(decode, value[1]))
 
     try:
-        array = open_arrays()
+        checksums = (stored := open_arrays())(_CHECKSUM)
         return decode(json.loads(array(_STRUCTURE).tobytes()))
     except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise ValueError(f"this is not a whole state from dump_state: {error!r}") from error
+
+
+def _checksum(array: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(array.reshape(-1).view(np.uint8).data)
 
 
 def _record(kind: Any, values: Mapping[str, Any]) -> Any:

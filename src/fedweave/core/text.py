@@ -1,15 +1,20 @@
 """Files as text."""
 
-from charset_normalizer import from_bytes
-
-_USUAL = ["utf_8", "utf_16", "cp1252"]
-_ANY_CONTENT = 10.0  # by default, text that is mostly digits and signs may be taken for no text at all
+from typing import Any
 
 
 def text_of(content: bytes, encoding: str | None = None) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, or Western Windows text, unless `encoding` names another."""
-    tried = [encoding] if encoding else _USUAL
-    match = from_bytes(content, cp_isolation=tried, threshold=_ANY_CONTENT, preemptive_behaviour=False).best()
-    if match is None:
-        raise ValueError(f"this is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as UTF-8")
-    return str(match)
+    """By its byte-order mark, or else as UTF-8, or else as Western Windows text, unless `encoding` names another."""
+    return _decoded(content, encoding).unicode_markup
+
+
+def as_utf8(content: bytes, encoding: str | None = None) -> bytes:
+    """`text_of`, for a reader that takes bytes. A large file that is UTF-8 already is not copied."""
+    decoded = _decoded(content, encoding)
+    return decoded.markup if decoded.original_encoding == "utf-8" else decoded.unicode_markup.encode()
+
+
+def _decoded(content: bytes, encoding: str | None) -> Any:
+    from bs4.dammit import UnicodeDammit  # which tries them in order; guessers take some UTF-8 for Windows text
+
+    return UnicodeDammit(content, [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"])

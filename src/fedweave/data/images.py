@@ -5,7 +5,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import polars as pl
 import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedweave.core.cores import available_cores
+from fedweave.core.cores import on_all_cores
 from fedweave.data.names import are_parts, categories_of
 from fedweave.data.samples import Samples, Targets, make_samples, stays_on_disk
 from fedweave.data.settings import DataSettings
@@ -52,12 +51,11 @@ class Pictures:
         """In memory, if there is room. Either way every file is read now, so that a bad one is named now."""
         self.sized(self._usual_shape(data.image_size))
         pieces = np.array_split(np.arange(len(self)), math.ceil(len(self) / _AT_ONCE))
-        with ThreadPoolExecutor(available_cores()) as pool:
-            if stays_on_disk(5 * math.prod(self.shape), data):
-                self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(pool.map(self._checked, pieces)))
-                return self
-            pixels = np.empty(self.shape, np.uint8)
-            list(pool.map(lambda rows: pixels.__setitem__(rows, self[rows]), pieces))
+        if stays_on_disk(5 * math.prod(self.shape), data):
+            self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(on_all_cores(self._checked, pieces)))
+            return self
+        pixels = np.empty(self.shape, np.uint8)
+        on_all_cores(lambda rows: pixels.__setitem__(rows, self[rows]), pieces)
         return pixels
 
     def _usual_shape(self, side: int | None) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """What an experiment says about its data."""
 
+import codecs
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -83,6 +84,14 @@ class DataSettings(Settings):
     @classmethod
     def _a_number_is_a_name(cls, value: object) -> object:
         return str(value) if type(value) is int else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"unknown encoding {name!r}; Python's names apply, such as cp1250 or shift_jis") from None
 
     def refuse(self, reason: str, *keys: str) -> None:
         """Settings that would otherwise be ignored without a word."""

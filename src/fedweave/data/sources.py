@@ -112,6 +112,8 @@ def _within(folder: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
+        if "all_data" in folders or {"raw", "train"} <= {*folders}:  # LEAF keeps its sources beside its JSON
+            folders[:] = {*folders} & {"all_data", "train", "test"}
         folders[:] = sorted(name for name in folders if not name.startswith(_NOT_DATA))
         files += [Path(parent, name) for name in names if not name.startswith(_NOT_DATA)]
         if len(files) > _MOST_FILES:

@@ -56,7 +56,7 @@ class Comparing:
     def train(self, watch: Watch) -> None:
         """However it ends, the runs that finished are saved."""
         with self.folder:
-            self.folder.begin(self.experiment, self.data, self.contest.first.fingerprint)
+            self.folder.begin(self.experiment, self.contest.first.fingerprint)
             with saving(self._save):
                 for trial, _ in self.contest.run(lambda trial: self._attempt(watch, trial)):
                     self._folders[trial.name, trial.settings.seed] = f"{_TRIALS}/{trial.folder}"

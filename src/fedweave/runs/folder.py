@@ -71,16 +71,16 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._claim.close()
 
-    def begin(self, experiment: Experiment, data: Federation | None = None, fingerprint: str | None = None) -> None:
+    def begin(self, experiment: Experiment, fingerprint: str, data: Federation | None = None) -> None:
         """The experiment comes last, so a folder that has it can be resumed."""
         self._method = None if experiment.compare else experiment.method.preset
+        if (self.path / DATA).exists() and read_json(self.path / DATA).get("fingerprint") != fingerprint:
+            raise ValueError(f"the data has changed since {self.path} began. Put it back, or start a new run")
+        about: dict[str, Any] = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
         if data:
-            if (self.path / DATA).exists() and read_json(self.path / DATA)["fingerprint"] != fingerprint:
-                raise ValueError(f"the data has changed since {self.path} began. Put it back, or start a new run")
-            about: dict[str, Any] = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint, "task": data.task}
-            about |= {key: getattr(data, key) for key in ("shape", "outputs", "classes", "vocabulary")}
+            about |= {key: getattr(data, key) for key in ("task", "shape", "outputs", "classes", "vocabulary")}
             about |= {"scale": data.scale and asdict(data.scale)} | encoding_to_json(data.preprocessing)
-            write_json(self.path / DATA, about)
+        write_json(self.path / DATA, about)
         if (self.path / SUMMARY).exists():
             write_json(self.path / SUMMARY, read_json(self.path / SUMMARY) | {"status": "interrupted"})
         write_bytes(self.path / EXPERIMENT, tomli_w.dumps(experiment.table()).encode())

@@ -44,7 +44,8 @@ class LeavingOut:
         self.domains = domains_to_leave_out(self._rows.owners.names, None if wanted == "each" else wanted, known_as)
         for candidate in self.candidates:  # refuses now what would otherwise be refused hours from now
             trial = self._without(self.domains[0], candidate)
-            materials(trial, self._rows).simulation(trial)
+            simulation = materials(trial, self._rows).simulation(trial)
+        self._fingerprint = simulation.fingerprint
         self._study, self._folders = Study(experiment), dict[tuple[str, str], str]()
         self.folder = RunFolder(folder, f"{experiment.method.preset}-leave-out", resumes)
         self._experiment = with_absolute_paths(experiment)
@@ -52,7 +53,7 @@ class LeavingOut:
     def train(self, watch: Watch) -> None:
         """However it ends, the domains that finished are saved."""
         with self.folder:
-            self.folder.begin(self._experiment)
+            self.folder.begin(self._experiment, self._fingerprint)
             with saving(self._save):
                 for domain in self.domains:
                     self._study.add(domain, map(partial(self._attempt, watch, domain), self.candidates))

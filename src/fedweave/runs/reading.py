@@ -81,10 +81,7 @@ def _parse(file: Path) -> Table:
     hint = "" if file.suffix.lower() == ".toml" else ". To train on a data file, use --data"
     if file.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"an experiment file is TOML of at most 1 MiB{hint}")
-    try:
-        text = _as_typed(text_of(file.read_bytes()))
-    except ValueError:
-        raise ValueError(f"an experiment file is TOML, saved as text{hint}") from None
+    text = _as_typed(text_of(file.read_bytes()))
     try:
         table = tomllib.loads(text)
     except RecursionError:

@@ -1,7 +1,8 @@
 """Running an experiment."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -35,7 +36,7 @@ class Materials(NamedTuple):
     def setup(self, experiment: Experiment) -> Setup:
         loss, metrics = experiment.loss and _own(experiment.loss), experiment.metrics
         named = None if metrics is None else {each.rpartition(":")[2]: _own(each) for each in metrics}
-        return setup_of(self.model, self.data, None, None, loss, experiment.augment, named)  # type: ignore[arg-type]
+        return setup_of(self.model, self.data, None, None, loss, experiment.augment, named)
 
     def simulation(self, experiment: Experiment) -> Simulation:
         return Simulation(self.setup(experiment), experiment.method, experiment, self.data.unseen is not None)
@@ -49,7 +50,7 @@ class Materials(NamedTuple):
         return with_absolute_paths(experiment.model_copy(update=found))
 
 
-def _own(name: str) -> object:
+def _own(name: str) -> Any:
     return load(name) if is_reference(name) else name
 
 
@@ -98,7 +99,7 @@ class Run:
             self._callbacks.append(log)
         try:
             self.simulation.keep_checkpoints(self.folder.path)
-            self.folder.begin(self.experiment, self.data, self.simulation.fingerprint)
+            self.folder.begin(self.experiment, self.simulation.fingerprint, self.data)
         except BaseException:
             self.folder.__exit__()
             raise
@@ -107,13 +108,17 @@ class Run:
         """However it ends, the rounds that finished are saved."""
         with self.folder, saving(self._save):
             try:
-                self.simulation.run([*listed(on_round), *self._callbacks])
+                self.simulation.run([*listed(on_round), *self._callbacks], checkpoints_end=False)
             except ValueError as error:  # from a part; it is too late to be a refusal
                 raise TrainingError(f"round {len(self.simulation.history) + 1}: {error}") from error
 
     def _save(self, status: str) -> None:
         self.result = self.simulation.result()
-        self.folder.save(self.result, status)
+        with ThreadPoolExecutor(1) as pool:  # with personal models, both take seconds
+            last = pool.submit(self.simulation.checkpoint) if status == "finished" else None
+            self.folder.save(self.result, status)
+        if last:
+            last.result()
         self.is_saved = True
         if self._reports:
             report_of([self.folder.path]).save(self.folder.path / FILE)

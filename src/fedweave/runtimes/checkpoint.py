@@ -29,6 +29,7 @@ FILE = "checkpoint.safetensors"
 _VERSION = 1
 _SHARE = 0.02  # of the time; the rest of 5% is for the last checkpoint and the fingerprint
 _LEAST_SECONDS = 1.0
+_SLOW_DISK = 2e8  # bytes a second, until a faster write has been seen
 _SAMPLED_ROWS = 1000
 _FREE_TO_CHANGE = ("rounds", "workers", "engine", "target_accuracy", "checkpoint_every")
 
@@ -65,7 +66,11 @@ class Checkpoints:
         self._identity = fixed | {"model": _model_fingerprint(job)}
         self._began = self._written = time.perf_counter()
         self._spent = self._cost = 0.0
-        self._round = 0
+        self._round, self._seconds_a_byte = 0, 1 / _SLOW_DISK
+        self._versions, self._vectors_per_client = (
+            job.pipeline.schedule.versions_in_use,
+            job.pipeline.local.vectors_per_client,
+        )
 
     def read(self) -> Progress | None:
         if not self._file.exists():
@@ -87,10 +92,20 @@ class Checkpoints:
         progress.history, self._round = json.loads(stored["history"]), progress.server.version
         return progress
 
-    def offer(self, progress: Progress, is_last: bool) -> None:
+    def offer(self, progress: Progress) -> None:
         """Write it, if it is time to."""
+        now, size = time.perf_counter(), self._size_of(progress)
+        if self._every:
+            is_due = progress.server.version % self._every == 0
+        else:
+            cost = max(self._cost, size * self._seconds_a_byte)
+            is_due = now - self._written >= _LEAST_SECONDS and self._spent + cost <= _SHARE * (now - self._began)
+        if is_due:
+            self.write(progress)
+
+    def write(self, progress: Progress) -> None:
         now, round_ = time.perf_counter(), progress.server.version
-        if self._every == 0 or round_ == self._round or not (is_last or self._is_due(round_, now)):
+        if self._every == 0 or round_ == self._round:
             return
         history = json.dumps(progress.history, default=float)  # many times as fast as a state's own encoding
         lean = replace(progress, history=[])
@@ -105,18 +120,19 @@ class Checkpoints:
         self._round, self._written = round_, time.perf_counter()
         self._cost = self._written - now
         self._spent += self._cost
+        self._seconds_a_byte = min(self._seconds_a_byte, self._cost / self._size_of(progress))
 
-    def _is_due(self, round_: int, now: float) -> bool:
-        if self._every:
-            return round_ % self._every == 0
-        return now - self._written >= _LEAST_SECONDS and self._spent + self._cost <= _SHARE * (now - self._began)
+    def _size_of(self, progress: Progress) -> int:
+        """Roughly. Clients' states can make it grow a hundredfold between two checkpoints."""
+        state = progress.server
+        return state.model.weights.nbytes * (self._versions + self._vectors_per_client * len(state.clients))
 
 
-def fingerprint(job: Job) -> str:
+def fingerprint(populations: list[Clients]) -> str:
     """Of every row in memory. Of rows that are computed, a sample has to do, and a Dataset's own `fingerprint`."""
     digest = xxhash.xxh3_128()
     with borrowed_globals():
-        for clients in job.populations.values():
+        for clients in populations:
             names = len(clients.names) if isinstance(clients.names, range) else list(map(str, clients.names))
             digest.update(json.dumps([clients.purpose, names, clients.row_type]).encode())
             digest.update(clients.sizes.data)

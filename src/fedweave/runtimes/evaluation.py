@@ -1,19 +1,22 @@
 """Testing the model during a run."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
 from fedweave.core.measures import ACCURACY, CLASS_COLUMN, LOSS, Measure
 from fedweave.core.randomness import derive, generator
 from fedweave.engine.engine import Engine
-from fedweave.engine.job import Job
+from fedweave.engine.job import Job, prepare_job
 from fedweave.engine.scoring import Request
+from fedweave.methods.method import Method
 from fedweave.runtimes.metrics import METRICS, RESERVED, Scored, per_client, summarise, summarise_metric
 from fedweave.runtimes.scorers import finite_or_nan
 from fedweave.runtimes.setbacks import warn
@@ -112,3 +115,12 @@ class Evaluation:
                     self._measure(measure, *job.sample, np.array([len(job.sample[1])]))
             except ValueError as error:
                 raise ValueError(f"the metric {measure.name} does not fit this task: {error}") from error
+
+
+def score_once(setup: Setup, settings: RunSettings) -> dict[str, float | None]:
+    """The model as it is, on the test data, or on the training data if there is none."""
+    test = setup.train if setup.test is None else setup.test
+    with use_cores(1):
+        job = prepare_job(setup.model, Method().pipeline(), test, test, setup.loss)
+    with use_cores(settings.workers or available_cores()), closing(Engine(job, "general")) as engine:
+        return Evaluation(engine, job, "test", setup, settings).in_full(job.view.read(setup.model), 1)

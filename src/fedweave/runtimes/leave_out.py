@@ -1,7 +1,6 @@
 """Leave one domain out: train on the others, choose on their validation rows, and score the unseen one once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -10,17 +9,15 @@ from typing import Any, NamedTuple
 import polars as pl
 from torch import nn
 
-from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError, position
 from fedweave.engine.augmenting import Augmentation
 from fedweave.engine.clients import ClientData
-from fedweave.engine.engine import Engine
 from fedweave.engine.job import prepare_job
 from fedweave.engine.losses import Loss
 from fedweave.methods.method import Method
 from fedweave.methods.presets import named_methods
 from fedweave.runtimes.callbacks import Callbacks
-from fedweave.runtimes.evaluation import Evaluation
+from fedweave.runtimes.evaluation import score_once
 from fedweave.runtimes.metrics import merit
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.setbacks import warn
@@ -89,21 +86,13 @@ class Study:
         for error in errors:
             warn(error)
         _, row, trial = best
-        figures = score_once(trial.result.model, {domain: trial.unseen}, trial.setup.loss, self._settings)
+        figures = score_once(Setup(trial.result.model, {domain: trial.unseen}, loss=trial.setup.loss), self._settings)
         self._domains.append(row | {"accuracy": figures["accuracy"], "loss": figures["test_loss"]})
         self._results[domain] = trial.result
 
     def outcome(self) -> Generalisation:
         domains = pl.DataFrame(self._domains, schema=_TRIAL | {"accuracy": pl.Float64, "loss": pl.Float64})
         return Generalisation(domains, pl.DataFrame(self._trials, schema=_TRIAL), dict(self._results))
-
-
-def score_once(model: nn.Module, test: Mapping[Any, ClientData], loss: Loss | str | None, settings: RunSettings) -> Row:
-    with use_cores(1):
-        job = prepare_job(model, Method().pipeline(), test, test, loss)
-    with use_cores(settings.workers or available_cores()), closing(Engine(job, "general")) as engine:
-        evaluation = Evaluation(engine, job, "test", Setup(model, test), RunSettings(seed=settings.seed))
-        return evaluation.in_full(job.view.read(model), 1)
 
 
 def domains_to_leave_out(names: Sequence[Any], wanted: Iterable[object] | None, known_as: str = "domains") -> list[Any]:

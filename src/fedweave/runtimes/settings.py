@@ -10,8 +10,10 @@ from pydantic import Field, model_validator
 from fedweave.core.measures import Measure, chosen
 from fedweave.core.settings import Settings
 from fedweave.engine.engine import Path
+from fedweave.engine.losses import loss_of
 from fedweave.methods.method import Method
 from fedweave.runtimes.clock import Clock
+from fedweave.runtimes.setup import Setup
 
 
 class EarlyStopping(Settings):
@@ -82,9 +84,19 @@ class RunSettings(Settings):
         return bool(self.target_accuracy and accuracy and accuracy >= self.target_accuracy)
 
 
-def described(settings: RunSettings, method: Method) -> dict[str, Any]:
-    """As plain values, in which a function goes by its name."""
-    own = {name: value for name, value in settings.table().items() if name in RunSettings.model_fields}
-    table = own | {"method": Method.table(method) | {"server": method.pipeline().server.table()}}
+def described(settings: RunSettings, method: Method, setup: Setup) -> dict[str, Any]:
+    """As plain values."""
+    table = {name: value for name, value in settings.table().items() if name in RunSettings.model_fields}
+    table |= {"loss": loss_of(setup.loss), "metrics": list(setup.metrics), "augmentation": setup.augment}
+    table["method"] = Method.table(method) | {"server": method.pipeline().server.table()}
     table["method"].pop("preset", None)
-    return json.loads(json.dumps(table, default=lambda value: getattr(value, "__qualname__", type(value).__name__)))
+    return json.loads(json.dumps(table, default=_outline))
+
+
+def _outline(value: object) -> object:
+    """A function goes by its name, and an object by its class and its simple attributes."""
+    if name := getattr(value, "__name__", None):
+        return name
+    own = getattr(value, "__dict__", {}).items()
+    simple = {key: item for key, item in own if isinstance(item, int | float | str | tuple) and not key.startswith("_")}
+    return {"kind": type(value).__name__} | {key: item for key, item in simple.items() if key != "training"}

@@ -34,6 +34,8 @@ class Setup:
     """By client, the group that the report shows it in."""
     unscale: Callable[[Tensor], Tensor] | None = None
     """Takes outputs and targets back to their own units, for the metrics."""
+    unseen: Population | None = None
+    """A domain that is left out. A run only notices when it changes."""
 
     @property
     def is_lazy(self) -> bool:
@@ -80,7 +82,8 @@ def setup_of(
         return Setup(model, data, test, validation, loss, augment, named_metrics(metrics or ()), classes, domains)
     named = named_metrics(data.metrics if metrics is None else metrics)
     others = classes or data.classes, domains or data.domains, data.scale.undo if data.scale else None
-    return Setup(model, data.train, test or data.test, validation, loss or data.loss, augment, named, *others)
+    unseen = None if data.unseen is None else [data.unseen]
+    return Setup(model, data.train, test or data.test, validation, loss or data.loss, augment, named, *others, unseen)
 
 
 def problem_of(data: Federation) -> Problem:

@@ -1,4 +1,4 @@
-"""A simulation in one call."""
+"""A simulation, or an evaluation, in one call."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,6 +18,7 @@ from fedweave.methods.method import Method
 from fedweave.methods.presets import DEFAULT_PRESET
 from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.clock import Clock
+from fedweave.runtimes.evaluation import score_once
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.scorers import GivenMetrics
 from fedweave.runtimes.settings import EarlyStopping, RunSettings
@@ -83,3 +84,14 @@ def simulate(
             simulation.keep_checkpoints(folder)
         simulation.run(on_round)
     return simulation.result()
+
+
+def evaluate(
+    model: nn.Module,
+    test: Population | Federation,
+    *,
+    loss: Loss | str | None = None,
+    metrics: GivenMetrics | None = None,
+) -> dict[str, float | None]:
+    """The test figures that a row of the history would have for `model`."""
+    return score_once(setup_of(model, test, None, None, loss, None, metrics), RunSettings())

@@ -19,6 +19,7 @@ from fedweave.core.errors import TrainingError
 from fedweave.core.measures import CLASS_COLUMN
 from fedweave.core.parts import Need
 from fedweave.core.server import Server, ServerState, Step
+from fedweave.engine.clients import read_clients
 from fedweave.engine.engine import Engine
 from fedweave.engine.job import prepare_job
 from fedweave.engine.replay.model import ModelReplay
@@ -73,7 +74,7 @@ class Simulation:
             self._engine, first = Engine(job, settings.engine), job.view.read(job.model)
         self.engine, self.model = self._engine.choice, job.model
         require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
-        self._described = described(settings, method.model_copy(update={"schedule": self.schedule}))
+        self._described = described(settings, method.model_copy(update={"schedule": self.schedule}), setup)
         self._trip_bytes, self._checkpoints = trip_bytes(first, job.pipeline.upload), list[Checkpoints]()
         states = {purpose: states_by_client(job, purpose) for purpose in list(job.populations)[1:] if not validates}
         self._evaluations = {
@@ -82,13 +83,14 @@ class Simulation:
         }
         self._go_on_from(Progress(ServerState(first), Kept(0, first, None, {})))
         for clients in job.populations.values():
-            if empty := np.flatnonzero(~clients.has_data).tolist():
+            if clients.purpose != "validation" and (empty := np.flatnonzero(~clients.has_data).tolist()):
                 warn(f"{clients.describe(empty)}: no rows, so skipped")
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the data."""
-        return fingerprint(self._job)
+        unseen = [read_clients(self._setup.unseen, "test", torch.float32, False)] if self._setup.unseen else []
+        return fingerprint([*self._job.populations.values(), *unseen])
 
     def keep_checkpoints(self, folder: Path) -> None:
         """Go on from the one in `folder`, if there is one. The caller must have claimed the folder."""
@@ -100,7 +102,7 @@ class Simulation:
             self._go_on_from(progress)
         self._checkpoints = [checkpoints]
 
-    def run(self, on_round: Callbacks = None) -> None:
+    def run(self, on_round: Callbacks = None, checkpoints_end: bool = True) -> None:
         callbacks, stopped = listed(on_round), False
         with _plain_torch(), use_cores(self.workers), closing(self._engine), ExitStack() as logs:
             for log in (each for each in callbacks if isinstance(each, TensorBoard)):
@@ -110,7 +112,14 @@ class Simulation:
                 self._keep(row)
                 stopped = self._call(callbacks, row)
                 for checkpoints in self._checkpoints:
-                    checkpoints.offer(self._progress, stopped or self.is_over)
+                    checkpoints.offer(self._progress)
+        if checkpoints_end:
+            self.checkpoint()
+
+    def checkpoint(self) -> None:
+        """Only once `run` has returned, since the state is not whole in the middle of a round."""
+        for checkpoints in self._checkpoints:
+            checkpoints.write(self._progress)
 
     @property
     def is_over(self) -> bool:

@@ -12,6 +12,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from fedweave.core.cores import on_all_cores
 from fedweave.core.memory import require_memory
 from fedweave.data.preprocessing import usable_deviation
 from fedweave.data.tables.cells import Kind
@@ -44,13 +45,15 @@ class Column:
     """Whether one more input says that the cell is empty. An empty number counts as the mean."""
 
     @classmethod
-    def fit(cls, cells: pl.Series, kind: Kind, standardise: bool) -> Self:
-        marks_missing = 0 < cells.null_count() < len(cells)
+    def fit(cls, cells: pl.Series, kind: Kind, standardise: bool) -> Self | None:
+        if not cells.count():
+            return None
+        marks_missing = cells.has_nulls()
         if kind == "category":
             counts = cells.drop_nulls().alias("key").value_counts().filter(pl.col("count") >= _LEAST_ROWS)
             common = counts.sort("count", "key", descending=[True, False])["key"].head(_MOST_CATEGORIES).sort()
             return cls(cells.name, kind, categories=tuple(common), marks_missing=marks_missing and len(common) > 0)
-        if not (standardise and cells.count()):
+        if not standardise:
             return cls(cells.name, kind, marks_missing=marks_missing)
         known = cells.drop_nulls().to_numpy()  # NumPy's sums do not depend on the number of threads
         mean, deviation = known.mean(), known.std()
@@ -72,11 +75,11 @@ class TableEncoding:
 
     @classmethod
     def fit(cls, table: Table, rows: np.ndarray, standardise: bool) -> Self:
-        trained, columns = pl.Series(np.sort(rows)), []
-        for name, kind in table.kinds.items():
-            cells = table.columns[name].gather(trained)
-            columns += [Column.fit(cells, kind, standardise)] if cells.count() else []
-        used = tuple(column for column in columns if column.inputs())
+        trained = pl.Series(np.sort(rows))
+        columns = on_all_cores(
+            lambda name: Column.fit(table.columns[name].gather(trained), table.kinds[name], standardise), [*table.kinds]
+        )
+        used = tuple(column for column in columns if column and column.inputs())
         if not used:
             raise ValueError("no column has anything to learn from: all are empty, or text that never repeats")
         if unused := sorted(table.kinds.keys() - {column.name for column in used}):

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from fedweave.core.cores import on_all_cores
 from fedweave.data.images import Pictures, pictures_in
 from fedweave.data.names import are_parts, categories_of, key_of
 from fedweave.data.samples import Categories, Samples, Targets, make_samples, targets_of
 from fedweave.data.settings import DataSettings
-from fedweave.data.tables.cells import NO_NAME, Cells
+from fedweave.data.tables.cells import NO_NAME, Cells, Kind
 from fedweave.data.tables.encoding import Table
 from fedweave.data.tables.sheets import Sheet, read_sheets
 from fedweave.data.texts import labelled_texts, running_texts
@@ -146,10 +147,11 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, taken: set[str | N
         # Rows are often sorted by their label, which their numbers would then give away.
         listed = ", ".join(map(repr, identifiers))
         warnings.warn(f"left out {listed}, which only identifies rows; data.features can bring it back", stacklevel=2)
-    kinds = {name: "category" if name in categorical else cells.kind(name) for name in names if name not in identifiers}
-    if not kinds:
+    if not (names := [name for name in names if name not in identifiers]):
         raise ValueError("the table has no column to learn from")
-    return Table(pl.DataFrame([cells.read(name, kind) for name, kind in kinds.items()]), kinds)
+    kinds: dict[str, Kind] = dict(zip(names, on_all_cores(cells.kind, names), strict=True))
+    kinds |= {name: "category" for name in categorical if name in kinds}
+    return Table(pl.DataFrame(on_all_cores(lambda name: cells.read(name, kinds[name]), names)), kinds)
 
 
 def _identifies(sheet: Sheet, name: str) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import polars as pl
 
 from fedweave.core.errors import unknown
 from fedweave.core.memory import require_memory
-from fedweave.core.text import text_of
+from fedweave.core.text import as_utf8
 from fedweave.data.names import key_of
 from fedweave.data.settings import DataSettings
 
@@ -106,29 +107,35 @@ def _delimited_cells(file: Path, encoding: str | None) -> tuple[pl.DataFrame, st
     from clevercsv import Sniffer
 
     require_memory(_MEMORY_PER_BYTE * file.stat().st_size)
-    text = text_of(file.read_bytes(), encoding)
-    head = text[:_HEAD_LETTERS]
-    if "\0" in head:
-        raise ValueError(
-            "this is not a text file; a workbook's name must end in .xlsx, and a Parquet file's in .parquet"
-        )
-    if "\n" not in head and "\r" in head:
-        text = text.replace("\r", "\n")
-    head = "\n".join(text[: 64 * _HEAD_LETTERS].split("\n", _HEAD_ROWS)[:_HEAD_ROWS])
+    content = as_utf8(file.read_bytes(), encoding)
+    if b"\0" in (start := content[:_HEAD_LETTERS]):
+        raise ValueError("this is not a text file; a workbook's name must end in .xlsx, and Parquet's in .parquet")
+    if b"\n" not in start:
+        content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    head = b"\n".join(content[: 64 * _HEAD_LETTERS].split(b"\n", _HEAD_ROWS)[:_HEAD_ROWS]).decode(errors="ignore")
     dialect = Sniffer().sniff(head[:_HEAD_LETTERS], delimiters=[",", ";", "\t", "|"])
     separator = (dialect and dialect.delimiter) or ","
     # One column more than any first row has shows the rows that have too many cells.
     width = 1 + max(map(len, csv.reader(io.StringIO(head), delimiter=separator)), default=0)
     if width > _MOST_COLUMNS:
         raise ValueError(f"it has {width - 1:,} columns, and the most is {_MOST_COLUMNS:,}")
-    content = (separator.join(map(str, range(width))) + "\n").encode() + text.encode()
-    del text
+    has_quotes = b'"' in content and re.search(f'(?m)(^|[{separator}])"'.encode(), content)  # not just inch marks
     try:
-        return pl.read_csv(content, separator=separator, infer_schema=False, truncate_ragged_lines=True), separator
+        grid = pl.read_csv(
+            content,
+            has_header=False,
+            separator=separator,
+            quote_char='"' if has_quotes else None,
+            schema=dict.fromkeys(map(str, range(width)), pl.String),
+            missing_columns="insert",
+            truncate_ragged_lines=True,
+            raise_if_empty=False,
+        )
     except pl.exceptions.ComputeError as error:
-        lines = enumerate(content.split(b"\n"))
+        lines = enumerate(io.BytesIO(content), 1)
         row = next((f"row {at} has" for at, line in lines if line.count(b'"') % 2), "a cell has")
         raise ValueError(f'{row} a stray quote; a cell with one is written as "5"" nail"') from error
+    return grid, separator
 
 
 def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFrame:

@@ -72,7 +72,7 @@ class Audit:
         list(self._attacks(self._model, experiment, 0, 1))  # refuses now what cannot be inverted
         self.folder = RunFolder(folder, "audit")
         with self.folder:
-            self.folder.begin(self._made.resolved(experiment, simulation), self._data)
+            self.folder.begin(self._made.resolved(experiment, simulation), simulation.fingerprint, self._data)
 
     def try_defence(self, name: str, on_round: Callbacks = None) -> None:
         """Train with this defence, attack the untrained and the trained model, and save all findings so far."""

@@ -29,7 +29,7 @@ from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.comparison.contest import TUNING, Contest, Rules, run_trial
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.scorers import GivenMetrics
-from fedweave.runtimes.settings import RunSettings, described
+from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup, setup_of
 
 
@@ -106,7 +106,7 @@ def compare(
             partial(run_trial, parent=folder / "trials" if folder else None, on_round=on_round)
         ):
             results.setdefault(trial.name, result)
-        about = {name: {"compare": rules.table()} | described(run, method) for name, method in named.items()}
+        about = {name: result.settings | {"compare": rules.table()} for name, result in results.items()}
         findings = contest.findings(about)
         assert findings
         if folder:
