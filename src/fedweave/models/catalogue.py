@@ -16,16 +16,16 @@ MODELS: dict[str, type[Architecture]] = {
 }
 
 _SMALLEST_IMAGE = 16
-_FEW_FEATURES = 100
+_FEW_ROWS = 5000  # on which the usual two layers of 200 overfit
 
 
-def usual_model(problem: Problem) -> Architecture:
+def usual_model(problem: Problem, rows: int) -> Architecture:
     """For data of this shape, where the user names none."""
     if problem.vocabulary:
         return TextCnn()
     if len(problem.shape) == 3 and min(problem.shape[1:]) >= _SMALLEST_IMAGE:
         return LeNet()
-    is_small_table = len(problem.shape) == 1 and problem.shape[0] <= _FEW_FEATURES
+    is_small_table = len(problem.shape) == 1 and rows < _FEW_ROWS
     return Mlp(hidden=(32,)) if is_small_table else Mlp()
 
 

@@ -12,7 +12,6 @@ from fedweave.data.dealing import Owned, deal
 from fedweave.data.federation import Federation, federate
 from fedweave.data.sources import read_samples
 from fedweave.models.architecture import Architecture
-from fedweave.models.catalogue import usual_model
 from fedweave.report.page import FILE
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import RunFolder, require_unused
@@ -22,7 +21,7 @@ from fedweave.runs.stopping import saving
 from fedweave.runtimes.callbacks import Callbacks, TensorBoard, listed
 from fedweave.runtimes.leave_out import domains_to_leave_out
 from fedweave.runtimes.result import Result
-from fedweave.runtimes.setup import Setup, problem_of, setup_of
+from fedweave.runtimes.setup import Setup, problem_of, setup_of, usual_model_for
 from fedweave.runtimes.simulator import Simulation
 
 
@@ -66,7 +65,7 @@ def materials(experiment: Experiment, rows: Owned | None = None) -> Materials:
         [left_out] = domains_to_leave_out(rows.owners.names, leave_out.domains)
         source = source.model_copy(update={"test_share": leave_out.validation_share})
     data = federate(rows, source, seed, bool(model and model.reads_sequences), experiment.drift, left_out)
-    model = model or usual_model(problem_of(data))
+    model = model or usual_model_for(data)
     return Materials(data, model, model.build(problem_of(data), seed))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedweave.core.errors import blaming
 from fedweave.core.randomness import generator
-from fedweave.data.federation import Federation
+from fedweave.data.federation import Federation, size_of
 from fedweave.engine.augmenting import Augmentation
 from fedweave.engine.clients import Population
 from fedweave.engine.job import input_type
@@ -90,9 +90,13 @@ def problem_of(data: Federation) -> Problem:
     return Problem(data.shape, data.outputs, data.vocabulary, data.task == "next-token")
 
 
+def usual_model_for(data: Federation) -> Architecture:
+    return usual_model(problem_of(data), sum(map(size_of, data.train.values())))
+
+
 def model_for(data: Federation, name: str | None = None, *, seed: int = 0, **settings: Any) -> nn.Module:
     """A new model that fits the data: the one that `fedweave run` would choose, unless `name` says which."""
-    chosen = {"kind": name} if name else usual_model(problem_of(data)).table()
+    chosen = {"kind": name} if name else usual_model_for(data).table()
     return Architecture.model_validate(chosen | settings).build(problem_of(data), seed)
 
 
