@@ -128,6 +128,20 @@ def test_a_client_gets_its_personal_model():
     assert right["right"].min() > 0.85 and set(right["model"]) == {"personal"}
 
 
+def test_folders_name_the_clients_of_new_rows_too_and_each_file_has_its_own_decimal_mark():
+    for site in ("oslo", "bern"):
+        Path("sites", site).mkdir(parents=True)
+        Path("sites", site, "data.csv").write_text(
+            "dose;b;y\n" + "".join(f"{at % 9 + 1},096;1;{at % 9},5\n" for at in range(60))
+        )
+    fedweave("run --data sites --method ditto --rounds 30 --set data.decimal=, --out r")
+    assert set(predicted("r sites")["file", "model"].rows()) == {
+        (f"{site}/data.csv", "personal") for site in ("oslo", "bern")
+    }
+    Path("oslo.csv").write_text("dose,b,y\n6.096,1,\n6.096,,\nSource: made up\n")
+    assert predicted("r oslo.csv")["prediction", "model"].rows() == [(pytest.approx(5.5, abs=0.3), "personal")] * 2
+
+
 def test_faults_in_a_new_file_are_named_and_names_stay_text():
     table = patients(400).with_columns(pl.col("outcome").replace("ill", "=1+1"), pl.col("site").replace("Basel", "@x"))
     table.write_csv("t.csv")

@@ -138,6 +138,7 @@ def test_a_second_process_is_refused_and_by_default_a_checkpoint_comes_within_se
         "run --set checkpoint_every=0",
         "run --leave-out each",
         "compare --methods fedavg,craft --seeds 1",
+        "compare --methods fedavg --seeds 1 --tune 1",
     ],
 )
 def test_extending_gives_the_longer_run_and_changed_data_is_refused(line):

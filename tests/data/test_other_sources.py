@@ -69,7 +69,6 @@ def test_odd_images_look_as_in_a_viewer():
     grey, turned = np.zeros((4, 4), np.uint8), Image.Exif()
     grey[0], turned[0x0112] = 200, 3
     odd = {
-        "deep": (Image.fromarray(grey.astype(np.uint16) * 257), {}),
         "turned": (Image.fromarray(grey[::-1]), {"exif": turned}),
         "clear": (Image.fromarray(np.stack([grey * 0, 255 - grey], -1)), {}),
     }
@@ -78,6 +77,17 @@ def test_odd_images_look_as_in_a_viewer():
             Path("images", name, label).mkdir(parents=True)
             image.save(Path("images", name, label, "x.png"), **options)
     assert all(np.array_equal(x[0, 0], grey) for x, _ in raw("images").train.values())
+
+
+@pytest.mark.parametrize("deep", [PIXELS[..., 0].astype(np.uint16) * 3, PIXELS[..., 0].astype(np.float32) / 255])
+def test_deep_images_keep_their_values(deep):
+    for at, label in enumerate("ab"):
+        Path("images", label).mkdir(parents=True)
+        Image.fromarray(deep[at]).save(f"images/{label}/x.tif")
+    assert rows_of(raw("images", partition=fw.Iid(clients=1)).train[0]) == rows_of((deep[:2], [0, 1]))
+    Image.fromarray(PIXELS[0]).save("images/a/y.png")
+    with pytest.raises(ValueError, match=r"x\.tif .* more bits a pixel than the others"):
+        raw("images")
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -223,6 +233,16 @@ def test_a_dataset_that_fits_is_held_as_it_is():
     data = fw.split_clients(Computed(), client=np.arange(40) // 30, test_share=0)
     assert (data.classes, rows_of(data.train[1])) == (["even", "odd"], [([row] * 3, row % 2) for row in range(30, 40)])
     assert fw.simulate(fw.model_for(data), data, rounds=1).engine.path == "compiled"
+
+
+def test_clients_datasets_must_number_their_classes_alike():
+    other = Computed()
+    assert fw.split_clients({"a": Computed(), "b": other}).classes == ["even", "odd"]
+    assert fw.split_clients({"train": Computed(), "test": other}).partition.kind == "dirichlet"
+    assert fw.split_clients({"a": (PIXELS, np.arange(24) % 2), "b": (PIXELS, np.zeros(24))}).shape == (3, 16, 20)
+    other.classes = ("odd", "prime")
+    with pytest.raises(ValueError, match="but b numbers"):
+        fw.split_clients({"a": Computed(), "b": other})
 
 
 def test_random_transforms_are_drawn_anew():

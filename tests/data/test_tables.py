@@ -67,6 +67,8 @@ SPELLINGS = {
     "empty columns": "".join(f",{line},,\n" for line in CSV.splitlines()),
     "an index": f",{HEADER}\n" + "".join(f"{at},{line}\n" for at, line in enumerate(LINES)),
     "header again": "\n".join([HEADER, *LINES[:50], HEADER, *LINES[50:]]),
+    "other order": TABLE.select(reversed(TABLE.columns)).write_csv(),
+    "full width": re.sub(r"\d+\.\d+", lambda number: "".join(chr(ord(c) + 0xFEE0) for c in number[0]), CSV),
     "capitals": CSV.upper(),
     "markers": TABLE.write_csv(null_value="N/A"),
     "question marks": TABLE.write_csv(null_value="?"),
@@ -137,27 +139,57 @@ def test_a_file_for_each_client_in_its_own_dialect():
         load("sites", client=None)
 
 
-def test_train_and_test_files_are_no_clients():
-    Path("d").mkdir()
-    TABLE.head(80).write_csv("d/train.csv")
-    TABLE.tail(40).write_csv("d/test.csv")
-    assert load("d", client=None).partition.kind == "dirichlet"
+@pytest.mark.parametrize(
+    ("files", "clients"),
+    [
+        ("train test", [0, 1]),
+        ("heart_train heart_test", [0, 1]),
+        ("data/train-00000-of-00001 data/test-00000-of-00001", [0, 1]),
+        ("a/train a/test b/train b/test", ["a", "b"]),
+        ("train/a test/a train/b test/b", ["a", "b"]),
+        ("a/2020 a/2021 b/2020 b/2021", ["a", "b"]),
+        ("a_train a_test b_train b_test", ["a", "b"]),
+        ("dev_1 dev_2 LICENSED", ["dev_1", "dev_2", "LICENSED"]),
+    ],
+)
+def test_which_files_are_one_client(files, clients):
+    for file in files.split():
+        Path("d", file).parent.mkdir(parents=True, exist_ok=True)
+        TABLE.head(30).write_csv(Path("d", f"{file}.csv"))
+    assert list(load("d", client=None).train) == clients
+
+
+def test_a_workbooks_numbers_are_never_thousands_and_merged_cells_hold_for_their_rows():
+    with xlsxwriter.Workbook("t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, row in enumerate([("site", "dose", "outcome"), ("x", 6.096, "p"), (None, "5,123", "q")]):
+            sheet.write_row(at, 0, row)
+        sheet.merge_range("A2:A3", "x")
+    with pytest.raises(ValueError, match=r"row 3: .* whose mark may be"):
+        load("t.xlsx")
+    x, _ = load("t.xlsx", decimal=",", standardise=False, test_share=0).train["x"]
+    assert sorted(x.flatten().tolist()) == pytest.approx([5.123, 6.096])
+
+
+def test_labels_that_are_codes_keep_their_spelling():
+    assert of_text("site,a,outcome\nx,1,007\nx,2,010").classes == ["007", "010"]
+    assert of_text("site,a,outcome\nx,1,250.1\nx,2,401.9", task="classification").classes == ["250.1", "401.9"]
 
 
 def test_the_inputs_are_fitted_on_training_rows_alone():
     data = of_text(CSV, test_clients=["Basel"])
     trained, tested = TABLE.filter(pl.col("site") != "Basel"), TABLE.filter(site="Basel")
     assert data.preprocessing.names == [
-        *("age", "weight", "weight is missing"),
-        *("smoker = daily", "smoker = former", "smoker = never", "smoker is missing", "seen"),
+        *("age", "seen", "smoker = daily", "smoker = former", "smoker = never", "smoker is missing"),
+        *("weight", "weight is missing"),
     ]
     days = [table["seen"].cast(pl.Int32) for table in (tested, trained)]
     expected = [
         (tested["age"] - trained["age"].mean()) / trained["age"].std(0),
+        (days[0] - days[1].mean()) / days[1].std(0),
+        *(tested["smoker"].eq_missing(name) for name in ("daily", "former", "never", None)),
         ((tested["weight"] - trained["weight"].mean()) / trained["weight"].std(0)).fill_null(0),
         tested["weight"].is_null(),
-        *(tested["smoker"].eq_missing(name) for name in ("daily", "former", "never", None)),
-        (days[0] - days[1].mean()) / days[1].std(0),
         tested["outcome"] == "well",
     ]
     found = torch.column_stack(data.test["Basel"]).numpy()
@@ -186,6 +218,8 @@ def test_the_inputs_are_fitted_on_training_rows_alone():
         ("site;a;outcome\nx;1,234;p\nx;7;q", {}, "row 2: .*'1,234', whose mark may be"),
         ("site,a,outcome\nx,01/02/2020,p\nx,03/04/2020,q", {}, "row 2: .* either way round"),
         ("site,a,outcome\nx,13/02/2020,p\nx,14/02/2020,p\nx,03/14/2020,q", {}, "row 4: .* the other way round"),
+        ('site,ph,codes,outcome\nx,7.412,"1,2",p\nx,7.3,"3,4",q', {}, "'7.412', whose mark may be"),
+        (CSV.replace("outcome", "label"), {"label": None, "features": "label"}, "both a feature and the label"),
         ("1,2,3\n4,5,6", {}, "row 1 holds numbers where the header should be"),
         (HEADER, {}, "no rows under its header"),
         ("", {}, "the table is empty"),
@@ -214,6 +248,8 @@ def test_a_damaged_file_is_named(name):
         (["12,5%", "\N{MINUS SIGN}1E3"], {}, [0.125, -1000]),
         (["$1'200.50", "3"], {}, [1200.5, 3]),
         (["-999", "4", "-999.0", "unknown"], {"missing": [-999, "Unknown"]}, [0, 4, 0, 0]),
+        (["-999,0", "4,5"], {"missing": "-999,0"}, [0, 4.5]),
+        (["1.1.55", "2.1.70"], {}, [-5479, 1]),
         (["01/02/1970", "03/01/1970"], {"day_first": False, "standardise": False}, [1, 59]),
     ],
 )
@@ -230,8 +266,16 @@ def test_an_inch_mark_is_no_quote():
 
 
 def test_rows_with_no_label_are_left_out_with_a_warning():
-    with pytest.warns(UserWarning, match="no 'outcome': 2, first row 123"):
-        assert_is_clean(of_text(CSV + "\nTotal,9000,,,,\nSource: the study office\n"))
+    with pytest.warns(UserWarning) as caught:
+        assert_is_clean(of_text(CSV + "\nTotal,9000,,,,120\nSource: the study office\n"))
+    assert "row 123, which starts with 'Total'" in str(caught[0].message) and "1, first row 124" in str(
+        caught[1].message
+    )
+
+
+def test_a_label_that_one_row_has_is_pointed_out():
+    with pytest.warns(UserWarning, match="row 9 alone has the label 'ilk'"):
+        of_text(with_cell(9, 5, "ilk"))
 
 
 def test_names_in_mixed_case_are_one_unless_told_otherwise():
@@ -245,11 +289,11 @@ def test_names_in_mixed_case_are_one_unless_told_otherwise():
 
 def test_what_only_identifies_rows_is_not_learnt_from():
     table = TABLE.sort("outcome").with_columns(patient_id=pl.row_index(), note=pl.row_index().cast(pl.String) + " x")
-    table = table.with_columns(mass_index=pl.row_index() / 7, lipid=pl.row_index())
+    table = table.with_columns(mass_index=pl.row_index() / 7, lipid=pl.row_index() % 9, entry=pl.row_index() + 7)
     with pytest.warns(UserWarning, match="left out") as caught:
         names = of_text(table.write_csv()).preprocessing.names
     assert ["patient_id" in str(caught[0].message), "note" in str(caught[1].message)] == [True, True]
-    assert names[-3:] == ["seen", "mass_index", "lipid"]
+    assert names[:4] == ["age", "lipid", "mass_index", "seen"]
     assert of_text(table.write_csv(), features="patient_id").shape == (1,)
 
 

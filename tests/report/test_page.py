@@ -123,6 +123,10 @@ def test_runs_are_grouped_by_their_settings_and_judged_only_on_the_same_data(ope
     assert "at least two seeds" in page.inner_text(".answer")
     output = fedweave("report a0 c --out other.html").output
     assert "differ in their data" in output and "Choose" not in output
+    for seed, method in enumerate(("fedavg", "craft")):
+        patients(seed=seed).write_csv("t.csv")
+        fedweave(f"run --data t.csv --label outcome --method {method} --rounds 1 --out {method}")
+    assert "differ in their data" in fedweave("report fedavg craft").output
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import stat
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 import fedweave as fw
@@ -12,7 +14,10 @@ from fedweave.core import memory
 from fedweave.core.files import claimed
 from fedweave.methods.presets import PRESETS
 from fedweave.runtimes.checkpoint import FILE
-from support import SCHEDULES, assert_same_result, clients, mlp
+from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.setup import Setup
+from fedweave.runtimes.simulator import Simulation
+from support import SCHEDULES, Forward, assert_same_result, clients, mlp
 
 TRAIN, TEST = clients([9, 14, 25, 31, 12, 40]), clients([6] * 6, seed=1)
 CLOCK = fw.Clock(spread=0.7, dropout=0.15)
@@ -88,10 +93,18 @@ def test_failures_drift_sparse_evaluation_and_early_stopping_resume(tmp_path):
 def test_a_finished_run_is_extended_as_if_it_had_been_longer(tmp_path):
     model, options = mlp(), {"method": "fedbuff", "clock": CLOCK}
     fw.simulate(model, TRAIN, TEST, rounds=3, checkpoint=tmp_path, **options)
-    extended = fw.simulate(mlp(), TRAIN, TEST, rounds=7, checkpoint=tmp_path, workers=1, **options)
+    with pytest.warns(UserWarning, match="began with other weights"):
+        extended = fw.simulate(mlp(), TRAIN, TEST, rounds=7, checkpoint=tmp_path, workers=1, **options)
     assert_same_result(extended, fw.simulate(model, TRAIN, TEST, rounds=7, **options))
     with pytest.raises(ValueError, match="already at round 7"):
         fw.simulate(model, TRAIN, TEST, rounds=5, checkpoint=tmp_path, **options)
+
+
+def test_a_callbacks_stop_lasts_and_a_former_last_round_does_not_become_the_best(tmp_path):
+    call = {"model": mlp(), "train": TRAIN, "on_round": lambda row: row["round"] == 3 and row.stop()}
+    assert [fw.simulate(**call, rounds=rounds, checkpoint=tmp_path / "a").round for rounds in (9, 9, 10)] == [3, 3, 10]
+    call = {"model": mlp(), "train": TRAIN, "eval_every": 5, "early_stopping": fw.EarlyStopping(min_gain=9)}
+    assert [fw.simulate(**call, rounds=rounds, checkpoint=tmp_path / "b").round for rounds in (4, 30)] == [4, 5]
 
 
 class Computed(Dataset):
@@ -130,11 +143,16 @@ def test_changed_data_is_refused(form, tmp_path):
         ({"test": TEST[::-1]}, "data has changed"),
         ({"metrics": "auc"}, "metrics has changed"),
         ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "loss has changed"),
+        ({"loss": partial(F.multi_margin_loss, p=2)}, "loss has changed"),
+        ({"loss": nn.CrossEntropyLoss(torch.tensor([1.0, 50, 1]))}, "loss has changed"),
+        ({"model": mlp(nn.Dropout(0.9))}, "model has changed"),
+        ({"train": [fw.Drifting(x, y, -x, 20) for x, y in TRAIN]}, "data has changed"),
         ({"augment": lambda x, random: x + 1}, "augmentation has changed"),
     ],
 )
 def test_another_run_is_refused(change, message, tmp_path):
-    call = {"model": mlp(), "train": TRAIN, "test": TEST, "rounds": 2, "checkpoint": tmp_path}
+    call = {"model": mlp(nn.Dropout(0)), "train": [fw.Drifting(x, y, -x, 0) for x, y in TRAIN], "test": TEST}
+    call |= {"loss": nn.CrossEntropyLoss(torch.ones(3)), "rounds": 2, "checkpoint": tmp_path}
     fw.simulate(**call)
     with pytest.raises(ValueError, match=message):
         fw.simulate(**call | change)
@@ -192,6 +210,14 @@ def test_a_batch_that_cannot_fit_is_refused():
     with pytest.raises(ValueError, match="for a batch of 1,000,000 rows"):
         rows = torch.ones(10**6, 1), torch.zeros(10**6)
         fw.simulate(model, [rows], method=fw.Method(local=fw.LocalSgd(batch_size="full")), engine="general")
+
+
+def test_weights_that_autograd_keeps_are_not_counted_for_every_row():
+    model = Forward(lambda own, x: own.inner(x) @ own.table, inner=nn.Linear(1, 4000))
+    model.register_buffer("table", torch.zeros(4000, 4000), persistent=False)
+    method = fw.Method(local=fw.LocalSgd(batch_size="full"))
+    rows = torch.ones(10**5, 1), torch.zeros(10**5)  # for which a table each would take 6,400 GB
+    assert Simulation(Setup(model, [rows]), method, RunSettings(engine="general")).history == []
 
 
 @pytest.mark.parametrize(

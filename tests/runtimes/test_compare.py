@@ -45,6 +45,24 @@ def test_the_references_are_plain_training():
     assert_close(flat(found.results["all pooled"].model), trained(tuple(map(torch.cat, zip(*TRAIN, strict=True)))))
 
 
+def test_a_method_with_a_poor_rate_does_not_hold_the_references_back():
+    methods = {"tiny": full_batch(lr=1e-4), "good": full_batch(lr=0.5)}
+    found = fw.compare(mlp(), TRAIN, TEST, methods=methods, seeds=1, rounds=12)
+    assert found.tuning.filter("chosen")["method", "local_lr"].rows() == [("each alone", 0.5), ("all pooled", 0.5)]
+
+
+def test_validation_rows_of_other_clients_and_a_metric_that_nobody_has():
+    train, test = dict(zip("abc", TRAIN, strict=True)), dict.fromkeys("abc", (TEST[0][0], TEST[0][1] * 0))
+    options = {"validation": {"v": TEST[1]}, "early_stopping": fw.EarlyStopping(), "metrics": "auc", "metric": "auc"}
+    found = fw.compare(mlp(), train, test, methods=["fedavg"], seeds=1, rounds=2, tune=2, **options)
+    assert len(found.table) == 3 and "No client has a value for AUC" in repr(found)
+
+
+def test_when_all_diverge_none_is_chosen():
+    found = fw.compare(mlp(), TRAIN, TEST, methods=[full_batch(lr=1e30)], seeds=1, references=False)
+    assert found.best is None and "training diverged" in found.report().html()
+
+
 def test_newcomers_cannot_train_alone_and_lazy_clients_are_not_pooled():
     options = {"methods": ["fedavg"], "seeds": 1, "rounds": 1}
     assert list(fw.compare(mlp(), TRAIN, TEST[:2], **options).results) == ["fedavg", "all pooled"]
@@ -71,7 +89,7 @@ def test_tuning_is_equal_and_blind_to_the_test_rows():
 
 
 def test_candidates_start_from_the_defaults_and_all_differ():
-    tried = candidates(fw.preset("fedadam"), 30, True)
+    tried = candidates([fw.preset("fedadam")], 30, True)
     assert tried[0] == fw.preset("fedadam") and len({(each.local.lr, each.server.lr) for each in tried}) == 30
 
 

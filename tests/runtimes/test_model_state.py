@@ -107,13 +107,19 @@ def test_only_adapters_are_copied_and_sent(engine):
     assert_close(flat(trained), plain_fedavg(model, train, 2))
 
 
-@pytest.mark.parametrize(("rule", "cohorts"), [("mean", (10, 200)), ("craft", (10, 10))])
-def test_memory_is_flat_over_rounds_and_for_a_mean_over_cohorts(engine, rule, cohorts, tmp_path):
+@pytest.mark.parametrize(
+    ("engine", "rule", "cohort", "rounds"),
+    [
+        ("compiled", "mean", 10, 200),
+        *((path, *case) for path in ("compiled", "general") for case in (("mean", 200, 2), ("craft", 10, 20))),
+    ],
+)
+def test_memory_is_flat_over_rounds_and_for_a_mean_over_cohorts(engine, rule, cohort, rounds, tmp_path):
     code = f"""
         import psutil, torch, fedweave as fw, support
         model = torch.nn.Sequential(torch.nn.Linear(1000, 5000), torch.nn.Linear(5000, 3))
         train, peaks = support.clients([1] * 200, (1000,)), []
-        for cohort, rounds in zip({cohorts}, (4, max(200 // {cohorts[1]}, 2))):
+        for cohort, rounds in ((10, 4), ({cohort}, {rounds})):
             used = []
             method = fw.Method(schedule=fw.Sync(cohort=cohort), local=fw.LocalSgd(lr=1e-4), rule={rule!r})
             note = lambda _: used.append(psutil.Process().memory_info().rss)

@@ -145,6 +145,32 @@ def test_next_token_prediction_counts_tokens_and_never_learns_to_copy(shifted):
     assert result.figures["accuracy"] == pytest.approx((output.argmax(2) == following).sum() / (following >= 0).sum())
 
 
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(label_smoothing=1e-9)])
+@pytest.mark.parametrize("answers", [slice(None), slice(5, 6)])
+def test_a_causal_model_with_adapters_has_hugging_faces_own_loss(answers, loss):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    base = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+    tokens, labels = torch.randint(0, 2, (9, 6), dtype=torch.int32), torch.full((9, 6), -100)
+    labels[:, answers] = tokens[:, answers]
+    data = [{"attention_mask": torch.ones_like(tokens), "input_ids": tokens, "labels": labels}]
+    result = fw.simulate(model, data, data, method="fedavg", rounds=1, loss=loss)
+    assert result.figures["test_loss"] == pytest.approx(result.model.eval()(**data[0]).loss.item(), rel=1e-5)
+    assert result.figures["bytes_sent"] == 2 * 4 * 2 * (8 + 24)
+
+
+def test_an_own_loss_gets_the_whole_output_and_accuracy_is_still_measured():
+    data = [FORMS["pair"]({"left": x[:, :2], "right": x[:, 2:]}, y) for x, y in TRAIN]
+    model = Named()
+    own = fw.evaluate(model, data, loss=lambda output, y: F.cross_entropy(output.logits, y))
+    assert own == fw.evaluate(model, data) and own["accuracy"] > 0
+
+
+def test_early_stopping_on_a_metric_that_nobody_has_is_named():
+    with pytest.raises(fw.TrainingError, match="watches AUC, which no validation client has"):
+        fw.simulate(mlp(), [(x, y * 0) for x, y in TRAIN], metrics="auc", early_stopping=fw.EarlyStopping(metric="auc"))
+
+
 @pytest.mark.parametrize("name", ["textcnn", "lstm"])
 def test_a_text_model_does_not_see_ahead(name, tmp_path):
     (tmp_path / "a.txt").write_text("abcdefg" * 50)

@@ -17,4 +17,8 @@ def as_utf8(content: bytes, encoding: str | None = None) -> bytes:
 def _decoded(content: bytes, encoding: str | None) -> Any:
     from bs4.dammit import UnicodeDammit  # which tries them in order; guessers take some UTF-8 for Windows text
 
-    return UnicodeDammit(content, [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"])
+    tried = [encoding] if encoding else ["utf-8", "cp1252"]
+    decoded = UnicodeDammit(content or b"\n", tried[: bool(encoding)], user_encodings=tried)
+    if decoded.original_encoding not in (*tried, decoded.detector.sniffed_encoding):
+        raise ValueError(f"this is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as UTF-8")
+    return decoded

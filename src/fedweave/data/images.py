@@ -21,19 +21,18 @@ from fedweave.data.settings import DataSettings
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm")
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # others, such as EPS, start programs
-_GREY = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
+_GREY, _DEEP = {"1", "L", "LA"}, {"I", "I;16", "I;16B", "F"}
 _SAMPLE, _AT_ONCE = 1000, 256
 _USUAL_SIDE, _SMALL = 64, 128
 
 
 class Pictures:
-    """Looks like an array of bytes, but decodes the rows that it is asked for."""
-
-    dtype = np.dtype(np.uint8)
+    """Looks like an array, but decodes the rows that it is asked for."""
 
     def __init__(self, content: Callable[[int], bytes], name: Callable[[int], str], count: int) -> None:
         self._content, self._name = content, name
         self.shape: tuple[int, ...] = (count,)
+        self.dtype: np.dtype = np.dtype(np.uint8)
         self.fingerprint = ""
 
     def __len__(self) -> int:
@@ -42,32 +41,32 @@ class Pictures:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._decoded(row) for row in rows.tolist()])
 
-    def sized(self, shape: Sequence[int]) -> "Pictures":
-        """`shape` is the height, the width and, unless they are to be grey, 3."""
-        self.shape = (len(self), *shape)
+    def sized(self, shape: Sequence[int], is_deep: bool) -> "Pictures":
+        """`shape` is the height, the width and, unless they are to be grey, 3. Deep ones keep their own values."""
+        self.shape, self.dtype = (len(self), *shape), np.dtype(np.float32 if is_deep else np.uint8)
         return self
 
     def loaded(self, data: DataSettings) -> "Pictures | np.ndarray":
         """In memory, if there is room. Either way every file is read now, so that a bad one is named now."""
-        self.sized(self._usual_shape(data.image_size))
+        self.sized(*self._usual_form(data.image_size))
         pieces = np.array_split(np.arange(len(self)), math.ceil(len(self) / _AT_ONCE))
-        if stays_on_disk(5 * math.prod(self.shape), data):
+        if stays_on_disk((4 + self.dtype.itemsize) * math.prod(self.shape), data):
             self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(on_all_cores(self._checked, pieces)))
             return self
-        pixels = np.empty(self.shape, np.uint8)
+        pixels = np.empty(self.shape, self.dtype)
         on_all_cores(lambda rows: pixels.__setitem__(rows, self[rows]), pieces)
         return pixels
 
-    def _usual_shape(self, side: int | None) -> tuple[int, ...]:
-        sizes, is_grey = Counter[tuple[int, int]](), True
+    def _usual_form(self, side: int | None) -> tuple[tuple[int, ...], bool]:
+        sizes, modes = Counter[tuple[int, int]](), set[str]()
         for row in np.linspace(0, len(self) - 1, min(len(self), _SAMPLE), dtype=int).tolist():
             with self._opened(row) as image:
                 sizes[image.height, image.width] += 1
-                is_grey &= image.mode in _GREY
+                modes.add(image.mode)
         [(size, count)] = sizes.most_common(1)
         if side or max(size) > _SMALL or 2 * count <= sizes.total():
             size = (side or _USUAL_SIDE,) * 2
-        return size if is_grey else (*size, 3)
+        return size if modes <= _GREY | _DEEP else (*size, 3), modes <= _DEEP
 
     def _checked(self, rows: np.ndarray) -> bytes:
         digest = xxhash.xxh3_128()
@@ -81,8 +80,11 @@ class Pictures:
         with self._opened(row) as stored:
             stored.draft(None, (2 * max(width, height),) * 2)  # a large JPEG decodes faster at a fraction of its size
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # converting would clip 16 bits instead of scaling them
-                image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            if (image.mode in _DEEP) != (self.dtype == np.float32):  # scans use 10, 12 or 16 of their bits
+                raise ValueError(f"it has {'more' if image.mode in _DEEP else 'fewer'} bits a pixel than the others")
+            if image.mode in _DEEP:
+                image = Image.fromarray(np.asarray(image, np.float32))
+                return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return np.asarray(

@@ -1,7 +1,7 @@
 """Reading new rows, which need have no labels, in the form that a model was trained on."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from fedweave.data import hub, sources
 from fedweave.data.encodings import Encoding
 from fedweave.data.idx import is_idx
 from fedweave.data.images import IMAGES, Pictures, pictures_at
+from fedweave.data.names import owners_of
 from fedweave.data.npz import read_features
 from fedweave.data.own import AsGiven
 from fedweave.data.preprocessing import Preprocessing
@@ -44,10 +45,10 @@ class NewRows(NamedTuple):
         return ((rows, encoding(self.x, rows)) for rows in pieces)
 
 
-def read_new_rows(data: DataSettings, encoding: Encoding, task: Task) -> NewRows:
-    """`data` is as in training, but for its path."""
+def read_new_rows(data: DataSettings, encoding: Encoding, task: Task, known: Container[str]) -> NewRows:
+    """`data` is as in training, but for its path. `known` has the names of the clients that trained."""
     with sources.naming(data.path):
-        rows = _read(data, Path(data.path).expanduser(), encoding, task)
+        rows = _read(data, Path(data.path).expanduser(), encoding, task, known)
         if not len(rows.about):
             raise ValueError("there are no rows")
         if isinstance(encoding, Preprocessing) and isinstance(rows.x, np.ndarray):
@@ -55,7 +56,7 @@ def read_new_rows(data: DataSettings, encoding: Encoding, task: Task) -> NewRows
         return rows
 
 
-def _read(data: DataSettings, path: Path, encoding: Encoding, task: Task) -> NewRows:
+def _read(data: DataSettings, path: Path, encoding: Encoding, task: Task, known: Container[str]) -> NewRows:
     if data.path.startswith(hub.PREFIX) or hub.is_saved(path):
         return _of_sheet(hub.hub_sheet(data.path.removeprefix(hub.PREFIX), data.subset), data, encoding, task)
     is_whole = sources.names_no_file(data.path) or sources.is_factory(data.path) or is_idx(path) or is_svhn(path)
@@ -69,13 +70,20 @@ def _read(data: DataSettings, path: Path, encoding: Encoding, task: Task) -> New
             if isinstance(encoding, TableEncoding)
             else [data.text or "text"]
         )
-        return _of_sheet(read_sheets(files, data, names), data, encoding, task)
+        rows = _of_sheet(sheet := _without_notes(read_sheets(files, data, names)), data, encoding, task)
+        if rows.clients is None and not data.client:  # a file by itself may be known by its own name or its folder's
+            owners = owners_of(files) or [
+                file.stem if file.stem in known else file.absolute().parent.name for file in files
+            ]
+            rows = rows._replace(clients=[owners[at] for at in sheet.file_of.tolist()])
+        return rows
     if isinstance(encoding, TableEncoding | TextEncoding):
         raise ValueError(f"the model was trained on a {encoding.form}, and this is none")
     if kind == IMAGES:
         root = path if path.is_dir() else Path()
         names = [str(file.relative_to(root) if path.is_dir() else file) for file in files]
-        return NewRows(_sized(pictures_at(files, root), encoding), pl.DataFrame({"file": names}))
+        owners = [next((each for each in reversed(file.absolute().parts[:-2]) if each in known), "") for file in files]
+        return NewRows(_sized(pictures_at(files, root), encoding), pl.DataFrame({"file": names}), owners)
     if kind == sources.NPZ:
         x, clients = read_features(sources.only_one(files), data)
     else:
@@ -84,10 +92,6 @@ def _read(data: DataSettings, path: Path, encoding: Encoding, task: Task) -> New
 
 
 def _of_sheet(sheet: Sheet, data: DataSettings, encoding: Encoding, task: Task) -> NewRows:
-    if sheet.cells.width > 2:  # a note under the table fills its first cell alone
-        sheet = sheet.only(
-            sheet.cells.select(pl.any_horizontal(pl.nth(range(1, sheet.cells.width)).is_not_null())).to_series()
-        )
     if isinstance(encoding, TableEncoding):
         used = [sheet.column(column.name) for column in encoding.columns]
         x: Any = _table(sheet, data, encoding, used)
@@ -104,14 +108,20 @@ def _of_sheet(sheet: Sheet, data: DataSettings, encoding: Encoding, task: Task) 
     places = {name: values for name, values in (places | {"row": sheet.row_of}).items() if name not in sheet.cells}
     about = pl.DataFrame([*(pl.Series(*item) for item in places.items()), *(each.cast(pl.String) for each in others)])
     client = data.client and sheet.find(data.client)
-    clients = (
-        Cells(sheet, data).names(client, ()).to_list()
-        if client
-        else [Path(sheet.files[at]).stem for at in sheet.file_of]
-    )
+    clients = Cells(sheet, data).names(client, ()).to_list() if client else None
     if isinstance(encoding, TextEncoding):
         return _of_texts(texts_in(sheet, data.text or "text"), about, data, task)._replace(clients=clients)
     return NewRows(x, about, clients)
+
+
+def _without_notes(sheet: Sheet) -> Sheet:
+    """A note under the table has words in its first cell, and nothing beside them."""
+    if sheet.cells.width < 3:
+        return sheet
+    has_words = pl.first().cast(pl.String).str.contains(r"\p{L}[ :]").fill_null(False)
+    return sheet.only(
+        sheet.cells.select(~has_words | pl.any_horizontal(pl.exclude(sheet.cells.columns[0]).is_not_null())).to_series()
+    )
 
 
 def _table(sheet: Sheet, data: DataSettings, encoding: TableEncoding, names: list[str]) -> Table:
@@ -135,7 +145,8 @@ def _of_texts(texts: list[str], about: pl.DataFrame, data: DataSettings, task: T
 
 
 def _sized(pictures: Pictures, encoding: Encoding) -> Pictures:
-    shape = tuple(encoding.stored_shape) if isinstance(encoding, Preprocessing) and encoding.of_bytes else ()
-    if len(shape) != 2 and shape[2:] != (3,):
-        raise ValueError("the model was not trained on grey or colour images of bytes, so give it arrays like its own")
-    return pictures.sized(shape)
+    if isinstance(encoding, Preprocessing):
+        shape, is_deep = tuple(encoding.stored_shape), not encoding.of_bytes
+        if len(shape) == 2 or (shape[2:] == (3,) and not is_deep):
+            return pictures.sized(shape, is_deep)
+    raise ValueError("the model was not trained on grey or colour images, so give it arrays like its own")

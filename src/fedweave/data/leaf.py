@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fedweave.data.texts import labelled_texts, running_texts
 
 _FEMNIST = (28, 28)
 _CELEBA_IMAGES = "raw/img_align_celeba"
+_TWEET = 4  # among the fields of a row of Sent140
 _MEMORY_PER_BYTE = 8
 
 
@@ -26,10 +28,10 @@ def read_leaf(files: Sequence[Path], data: DataSettings) -> Samples:
     if any(whole := [file for file in files if file.parent.name == "all_data"]):  # the others repeat its rows
         split = [file for file in files if file.parent.name in ("train", "test")]
         files = split or whole
-    users, xs, ys = zip(*(entry for file in files for entry in _entries(file, data)), strict=True)
+    entries = sorted((entry for file in files for entry in _entries(file, data)), key=lambda entry: entry[0])
+    users, xs, ys = zip(*entries, strict=True)
     owners = categories_of(users, "the users", match_case=True)
-    first_x, first_y = xs[0][0], ys[0][0]
-    if isinstance(first_x, str) and isinstance(first_y, str) and len(first_y) == 1 and not first_y.isdigit():
+    if isinstance(xs[0], list) and (data.task == "next-token" or any(map(_overlap, xs, ys))):
         return running_texts(list(map(_passages, xs, ys)), owners, None, data)
     owners = Categories(np.repeat(owners.codes, list(map(len, ys))), owners.names)
     targets = targets_of(np.concatenate(ys), "y", data.task)
@@ -56,12 +58,15 @@ def _compact(x: list[Any], y: list[Any], who: str) -> Any:
         raise ValueError(f"{who}: there are {len(x):,} rows of x but {len(y):,} of y")
     if all(isinstance(row, str) for row in x):
         return x
-    if all(isinstance(row, list) and row and isinstance(row[-1], str) for row in x):
-        return [row[min(4, len(row) - 1)] for row in x]  # Sent140's fields, of which the fifth is the tweet
-    try:
+    with suppress(ValueError, TypeError):
         return np.array(x, np.float32)
-    except (ValueError, TypeError):
-        raise ValueError(f"{who}: the rows of x are neither texts nor lists of numbers of one length") from None
+    if all(isinstance(row, list) and len(row) > _TWEET and all(isinstance(cell, str) for cell in row) for row in x):
+        return [row[_TWEET] for row in x]
+    raise ValueError(f"{who}: the rows of x are neither texts nor lists of numbers of one length")
+
+
+def _overlap(windows: list[str], following: list[Any]) -> bool:
+    return len(windows) > 1 and len(windows[0]) > 1 and windows[1] == f"{windows[0][1:]}{following[0]}"
 
 
 def _passages(windows: list[str], following: list[str]) -> str:

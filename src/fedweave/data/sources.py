@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -30,7 +31,8 @@ TABLES = (*DELIMITED, *WORKBOOKS, *PARQUET)
 
 _FORMATS = "CSV, TSV, Excel, Parquet, NPZ, LEAF's JSON, text, IDX and SVHN files, or folders of these or of images"
 _MOST_FILES = 20_000_000
-_NOT_DATA = (".", "~$", "__MACOSX", "README", "LICEN")  # hidden files, Excel's locks, and what comes with a download
+# Hidden files, Excel's locks, and what comes with a download.
+_NOT_DATA = re.compile(r"(\.|~\$).*|__MACOSX|(readme|licen[cs]e)\.\w+", re.IGNORECASE)
 
 
 def is_factory(path: str) -> bool:
@@ -114,8 +116,8 @@ def _within(folder: Path) -> list[Path]:
         seen.add(real)
         if "all_data" in folders or {"raw", "train"} <= {*folders}:  # LEAF keeps its sources beside its JSON
             folders[:] = {*folders} & {"all_data", "train", "test"}
-        folders[:] = sorted(name for name in folders if not name.startswith(_NOT_DATA))
-        files += [Path(parent, name) for name in names if not name.startswith(_NOT_DATA)]
+        folders[:] = sorted(name for name in folders if not _NOT_DATA.fullmatch(name))
+        files += [Path(parent, name) for name in names if not _NOT_DATA.fullmatch(name)]
         if len(files) > _MOST_FILES:
             raise ValueError(f"this folder has over {_MOST_FILES:,} files")
     return files

@@ -1,6 +1,7 @@
 """Text as rows of tokens."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +15,7 @@ from torch import Tensor
 from fedweave.core.batches import PADDING
 from fedweave.core.memory import require_memory
 from fedweave.core.text import text_of
-from fedweave.data.names import are_parts, categories_of
+from fedweave.data.names import categories_of, owners_of
 from fedweave.data.samples import Categories, Samples, Targets
 from fedweave.data.settings import DataSettings
 
@@ -78,9 +79,9 @@ def read_speeches(files: Sequence[Path], data: DataSettings) -> Samples:
     """One file in which speakers take turns, or a file for each."""
     data.refuse("plain text has no columns", "client", "domain", "features", "text")
     require_memory(_MEMORY_PER_BYTE * sum(file.stat().st_size for file in files))
-    texts, stems = [lines_of(file, data) for file in files], [file.stem for file in files]
-    if len(files) > 1 and not are_parts(stems):
-        speeches = [(stem, "\n".join(lines)) for stem, lines in zip(stems, texts, strict=True)]
+    texts = [lines_of(file, data) for file in files]
+    if owners := owners_of(files):
+        speeches = [(owner, "\n".join(lines)) for owner, lines in zip(owners, texts, strict=True)]
     elif not (speeches := _speeches(lines := [line for each in texts for line in (*each, "")])):
         return running_texts(["\n".join(lines).strip()], None, None, data)
     speakers = categories_of([speaker for speaker, _ in speeches], "the speakers", data.match_case)
@@ -152,6 +153,7 @@ def _windows(codes: np.ndarray, context: int) -> np.ndarray:
 
 
 def _tokenised(texts: Sequence[str], tokenizer: str | None) -> list[np.ndarray]:
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
     if not tokenizer:
         return list(map(_code_points, texts))
     return [

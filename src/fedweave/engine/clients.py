@@ -1,7 +1,8 @@
 """A population's data for one purpose: all read at once, or built client by client as needed."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedweave.core.drifting import Drifting
 from fedweave.core.errors import TrainingError, blaming, name_clients
 from fedweave.core.lazy import LazyClients
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
-from fedweave.engine.rows import DriftingRows, Rows, TensorRows, labels_outside, read_rows, row_type
+from fedweave.engine.rows import DriftingRows, Rows, TensorRows, in_parts, labels_outside, read_rows, row_type
 
 ClientData = tuple[Any, Any] | Mapping[str, Any] | Drifting | Dataset[Any]
 Population = Sequence[ClientData] | Mapping[Any, ClientData] | LazyClients
@@ -82,6 +83,10 @@ class Clients:
         client, rows = self._largest
         x, y = rows.take(np.arange(2) % len(rows))
         return client, x, y
+
+    def some_rows(self) -> Iterator[tuple[Inputs, Tensor]]:
+        """The first rows of the first clients."""
+        return (next(in_parts(rows)) for rows in islice(filter(len, self.rows.values()), _SAMPLED))
 
     def _read_first(self, population: Any) -> dict[int, Rows]:
         return {index: self._read(index, population[name]) for index, name in enumerate(self.names)}

@@ -44,8 +44,6 @@ class Job:
     """Whether several clients' rows may share a batch in evaluation."""
     sample: tuple[Any, Tensor]
     """The output for two rows, as metrics get it, and their targets."""
-    activation_bytes: int
-    """What autograd keeps for each row of a batch."""
 
     @property
     def train(self) -> Clients:
@@ -86,9 +84,10 @@ def prepare_job(
         (client, x, y), rehearsal = trained.two_rows(), Rehearsal(model)
         if isinstance(x, dict):
             _refuse_dictionaries(pipeline, augment)
-        with blaming(f"the model fails on {trained.describe([client])}, with {trained.row_type}"):
+        unpassed = ", which only the loss gets" * isinstance(x, dict)  # T5 and the like want decoder_input_ids then
+        with blaming(f"the model fails on {trained.describe([client])}, with {trained.row_type}{unpassed}"):
             output = rehearsal.run(each(Tensor.clone, x))
-        loss = fitted_loss(loss, x, output, y)
+        loss = fitted_loss(loss, output, y, trained.some_rows())
         inner, logits, target = plainly(loss, output, y)
         labelled = isinstance(logits, Tensor) and logits.ndim == y.ndim + 1 and not y.is_floating_point()
         in_range = [labelled and _labels_in_range(own, logits.detach(), inner) for own in populations.values()]
@@ -104,12 +103,13 @@ def prepare_job(
             with blaming("the augmentation fails"):
                 augmented(augment, x.clone(), generator(0, "augment"))
         is_random = global_state() != before
-        classes, target_size = logits.shape[1] if labelled and y.ndim == 1 else 0, _target_size(trained, y)
+        one_label = isinstance(shown, Tensor) and shown.ndim == 2 and y.ndim == 1 and not y.is_floating_point()
+        classes, target_size = shown.shape[1] if one_label else 0, _target_size(trained, y)
         for clients in populations.values() if classifies else ():
             clients.classes = classes
         pools = all(own.in_memory for own in populations.values()) and rehearsal.keeps_rows_apart(x)
         hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
-        facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample, rehearsal.kept_bytes // 2
+        facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample
         return _with_own_model(Job(model, view, pipeline, populations, loss, *facts), x, y, seed)
 
 

@@ -1,6 +1,6 @@
 """Losses by name, and fitting a loss to what a model returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,13 +33,16 @@ class Adapted:
     """A loss of plain tensors, for a model whose output has to be unwrapped or lined up with the targets first."""
 
     loss: Loss
-    shifts: bool
+    shifts: bool = False
     """Whether the targets are the input tokens themselves, so that a position's answer is the next one's target."""
+    classes_last: bool = False
+    """Whether the classes must move from the last axis to the second, where torch's losses want them."""
 
     def lined_up(self, output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits_of(output)
-        if self.shifts:
-            return logits, F.pad(target[:, 1:], (0, 1), value=PADDING)
+        target = F.pad(target[:, 1:], (0, 1), value=PADDING) if self.shifts else target
+        if self.classes_last:
+            return logits.movedim(-1, 1), target
         return logits.reshape(target.shape) if _is_column_of(logits, target) else logits, target
 
     def __call__(self, output: Any, target: Tensor) -> Tensor:
@@ -67,17 +70,16 @@ def is_plain_cross_entropy(loss: Loss) -> bool:
     return loss is F.cross_entropy
 
 
-def fitted_loss(loss: Loss, x: Inputs, output: Any, y: Tensor) -> Loss:
-    """A user's own function gets the model's output as it is."""
-    logits = logits_of(output)
-    if not (
-        isinstance(logits, Tensor) and (loss is token_loss or getattr(loss, "__module__", "").startswith("torch."))
-    ):
+def fitted_loss(loss: Loss, output: Any, y: Tensor, batches: Iterable[tuple[Inputs, Tensor]]) -> Loss:
+    """A user's own function gets the model's output as it is. `batches` are a sample of the training rows."""
+    logits, is_torchs = logits_of(output), getattr(loss, "__module__", "").startswith("torch.")
+    if not (isinstance(logits, Tensor) and (loss is token_loss or is_torchs)):
         return loss
-    if is_plain_cross_entropy(loss) and y.ndim > 1 and logits.shape[:-1] == y.shape != logits[:, 0].shape:
-        loss = token_loss
-    shifts = loss is token_loss and any(_repeats(y, each) for each in tensors_of(x))
-    return Adapted(loss, shifts) if shifts or logits is not output or _is_column_of(logits, y) else loss
+    per_token = y.ndim > 1 and not y.is_floating_point() and logits.shape[:-1] == y.shape != logits[:, 0].shape
+    loss = token_loss if per_token and is_plain_cross_entropy(loss) else loss
+    shifts = (per_token or loss is token_loss) and y.ndim == 2 and _repeat_their_inputs(batches)
+    adapted = Adapted(loss, shifts, per_token and loss is not token_loss)
+    return loss if adapted == Adapted(loss) and logits is output and not _is_column_of(logits, y) else adapted
 
 
 def _is_column_of(output: Tensor, target: Tensor) -> bool:
@@ -85,8 +87,12 @@ def _is_column_of(output: Tensor, target: Tensor) -> bool:
     return target.is_floating_point() and {output.shape[1:], target.shape[1:]} == {(), (1,)}
 
 
-def _repeats(target: Tensor, tokens: Tensor) -> bool:
-    """Hugging Face's causal models take labels like these, and shift them themselves."""
-    asked = target != PADDING
-    same = tokens.shape == target.shape and tokens.dtype == target.dtype and tokens[asked].equal(target[asked])
-    return same and len(target[asked].unique()) > 2  # or it may be a mask that tags happen to match
+def _repeat_their_inputs(batches: Iterable[tuple[Inputs, Tensor]]) -> bool:
+    """Whether every target is the token at its own position, as Hugging Face's causal models take them."""
+    is_proven = False
+    for x, y in batches:
+        tokens, asked = x.get("input_ids", tensors_of(x)[0]) if isinstance(x, dict) else x, y != PADDING
+        if tokens.shape != y.shape or tokens.is_floating_point() or (tokens != y)[asked].any():
+            return False
+        is_proven |= bool(asked.any())
+    return is_proven

@@ -24,20 +24,8 @@ class Rehearsal:
                 parameter.data.mul_(1.01)
 
     def run(self, x: Inputs) -> Any:
-        """The output in training. It notes in `kept_bytes` what autograd keeps of the activations."""
-        kept: dict[int, int] = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            if tensor.layout == torch.strided:
-                kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
         self.model.train()
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            output = forward(self.model, x)
-        own = {each.untyped_storage().data_ptr() for each in self.model.parameters() if each.layout == torch.strided}
-        self.kept_bytes = sum(size for address, size in kept.items() if address not in own)
-        return output
+        return forward(self.model, x)
 
     def check(self, value: Tensor, loss: Callable[..., Tensor]) -> None:
         """`value` is the loss of the copy's output in training."""

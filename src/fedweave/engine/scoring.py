@@ -122,7 +122,7 @@ def _batches(clients: Sequence[Rows], pools: bool, size: int) -> Iterator[list[P
 
 def _answers(output: Any, target: Tensor, loss: Loss, tally: np.ndarray) -> tuple[int, int] | None:
     """The right answers and those asked for, or `None` where the output does not choose among classes."""
-    if not isinstance(output, Tensor):
+    if not isinstance(output := logits_of(output) if target.ndim == 1 else output, Tensor):
         return None
     if loss is token_loss:
         best, guesses = output.max(-1)

@@ -71,6 +71,10 @@ class Findings:
     def measured(self) -> list[Measure]:
         return [each for each in self.measures if has(self.trials, each.name)]
 
+    @property
+    def judged(self) -> Measure:
+        return [*self.measured, *self.measures][0]
+
 
 def has(table: pl.DataFrame, column: str) -> bool:
     return column in table.columns and table[column].count() > 0

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from fedweave.core.measures import Measure
+from fedweave.core.measures import ACCURACY, Measure
 from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, has
 
 BEST, TIED, BEHIND, AHEAD, UNTESTED, FAILED = "best", "within noise", "behind", "ahead", "one seed", "failed"
@@ -77,7 +77,7 @@ def _verdict(gap: Estimate, measure: Measure) -> str:
 
 def overview(findings: Findings) -> pl.DataFrame:
     """The standings by the first measure, with those of the worst-served clients beside them."""
-    measure = findings.measured[0]
+    measure = findings.judged
     worst = standings(findings, measure, measure.worst).drop("seeds")
     worst = worst.rename({name: f"worst_{name}".removesuffix("_mean") for name in worst.columns[1:]})
     return standings(findings, measure).join(worst, "method", maintain_order="left")
@@ -89,9 +89,9 @@ def conclusions(findings: Findings) -> list[str]:
 
 
 def _judgement(findings: Findings) -> list[str]:
-    if not findings.measured:
+    if not (findings.measured or has(findings.trials, "error")):
         return ["No round was evaluated on test data, so there is nothing to judge by."]
-    measure = findings.measured[0]
+    measure = findings.judged
     table = standings(findings, measure)
     methods, leader = table.filter(~pl.col("method").is_in(REFERENCES)), table.row(0, named=True)
     if leader["verdict"] != BEST:
@@ -146,6 +146,8 @@ def _against_references(table: pl.DataFrame) -> Iterator[str]:
 
 
 def _caveats(findings: Findings) -> Iterator[str]:
+    if (wanted := findings.measures[0]) not in (findings.judged, ACCURACY):
+        yield f"No client has a value for {wanted.title}, so the methods are judged by {findings.judged.title} instead."
     yield from _failures(findings)
     trials = findings.trials.filter(~pl.col("method").is_in(REFERENCES) & pl.col("error").is_null())
     if has(trials, "trips"):

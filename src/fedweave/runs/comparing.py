@@ -22,7 +22,6 @@ from fedweave.runs.run import Materials, Run, materials
 from fedweave.runs.stopping import saving
 from fedweave.runs.tables import flattened
 from fedweave.runtimes.callbacks import Callback
-from fedweave.runtimes.comparison.compare import plainest
 from fedweave.runtimes.comparison.contest import TUNING, Contest, Ending, Trial, run_trial
 
 Watch = Callable[[Trial], AbstractContextManager[Callback]]
@@ -46,9 +45,10 @@ class Comparing:
         self._samples, self._folders = read_samples(experiment.data), dict[tuple[str, int], str]()
         self._materials = lru_cache(1)(self._made)
         methods = {name: each.method for name, each in self._entrants.items()}
-        plain, rules = plainest(list(methods.values())), experiment.compare
-        assert rules
-        self.contest = Contest(methods, plain, lambda seed: self._materials(seed).setup(experiment), experiment, rules)
+        assert experiment.compare
+        self.contest = Contest(
+            methods, lambda seed: self._materials(seed).setup(experiment), experiment, experiment.compare
+        )
         self.data = (made := self._materials(experiment.seed)).data
         self.experiment = made.resolved(experiment, self.contest.first).model_copy(update={"method": experiment.method})
         self.folder = RunFolder(folder, "compare", resumes)
@@ -86,10 +86,10 @@ class Comparing:
         tables = {TRIALS: findings.trials.with_columns(pl.Series("folder", folders, pl.String))}
         tables |= {HISTORY: findings.history, CLIENTS: findings.clients, LABELS: findings.labels}
         tables |= {TUNED: findings.tables[TUNING]} if TUNING in findings.tables else {}
-        tables |= {"comparison.csv": overview(findings)} if findings.measured else {}
+        tables |= {"comparison.csv": overview(findings)}
         for name, table in tables.items():
             self.folder.write_csv(name, table)
-        best = overview(findings).filter(verdict=BEST)["method"].first() if findings.measured else None
+        best = overview(findings).filter(verdict=BEST)["method"].first()
         self.folder.write_summary(status, {"best": best}, findings.measures)
         (report := report_of([self.folder.path])).save(self.folder.path / FILE)
         self.findings = report.findings

@@ -46,6 +46,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
 def require_run(folder: Path) -> None:
     if not (folder / EXPERIMENT).is_file():
         raise ValueError(f"{folder} is no run folder: it has no {EXPERIMENT}")
+    if not ((folder / DATA).exists() and read_json(folder / DATA).keys() >= {"format_version", "fingerprint"}):
+        raise ValueError(f"{folder} is no whole run folder: its {DATA} is missing or incomplete")
     for name in (DATA, SUMMARY):
         if (folder / name).exists() and read_json(folder / name).get("format_version", 0) > FORMAT_VERSION:
             raise ValueError(f"{folder} was written by a later fedweave; upgrade to read it")
@@ -71,7 +73,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._claim.close()
 
-    def begin(self, experiment: Experiment, fingerprint: str, data: Federation | None = None) -> None:
+    def begin(self, experiment: Experiment, fingerprint: dict[str, str], data: Federation | None = None) -> None:
         """The experiment comes last, so a folder that has it can be resumed."""
         self._method = None if experiment.compare else experiment.method.preset
         if (self.path / DATA).exists() and read_json(self.path / DATA).get("fingerprint") != fingerprint:

@@ -44,16 +44,18 @@ def predict(run: str | PathLike[str], file: str | PathLike[str], **settings: Any
 
 def predictions(folder: Path, file: str, options: dict[str, Any], assignments: Iterable[str] = ()) -> pl.DataFrame:
     folder = _with_model(folder)
-    of_the_old_file = dict.fromkeys(("data.sheet", "data.encoding", "data.subset"))
+    is_new = Path(read_experiment(folder / EXPERIMENT).data.path) != Path(file).absolute()
+    of_the_old_file = {f"data.{key}": None for key in ("sheet", "encoding", "subset", "decimal", "day_first") if is_new}
     experiment = read_experiment(folder / EXPERIMENT, of_the_old_file | options | {"data.path": file}, assignments)
     about = read_json(folder / DATA)
     encoding = encoding_from_json(about)
-    rows = read_new_rows(experiment.data, encoding, about["task"])
+    personal = {} if experiment.partition else _personal_files(folder)  # a partition's clients have no names outside
+    rows = read_new_rows(experiment.data, encoding, about["task"], personal)
     shared, outputs = _weights(folder / MODEL), []
     with borrowed_globals():
         batches = rows.batches(encoding, _BATCH if rows.ends is None else _BATCH_OF_PROMPTS)
         model = _rebuilt(experiment, about, (first := next(batches))[1], shared)
-        files, loaded = _personal_files(folder, rows), ""
+        files, loaded = _by_row(personal, rows), ""
         for places, x in chain([first], batches):
             output = torch.empty(len(places), 0)
             for own in np.unique(files[places]):
@@ -105,12 +107,15 @@ def _rebuilt(experiment: Experiment, about: dict[str, Any], x: Inputs, weights: 
     return model
 
 
-def _personal_files(folder: Path, rows: NewRows) -> np.ndarray:
-    """For each row, its client's own model, or "" for the global one."""
+def _personal_files(folder: Path) -> dict[str, str]:
     clients = read_csv(folder / CLIENTS, ("client", "personal_model"))
-    if rows.clients is None or "personal_model" not in clients:
+    return dict(clients["client", "personal_model"].drop_nulls().iter_rows()) if "personal_model" in clients else {}
+
+
+def _by_row(exact: dict[str, str], rows: NewRows) -> np.ndarray:
+    """For each row, its client's own model, or "" for the global one."""
+    if rows.clients is None or not exact:
         return np.full(len(rows.about), "")
-    exact = dict(clients["client", "personal_model"].drop_nulls().iter_rows())
     files = {name.lower(): file for name, file in exact.items()} | exact
     return np.array([files.get(str(name)) or files.get(str(name).lower(), "") for name in rows.clients])
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import polars as pl
 
-from fedweave.core.files import read_csv
+from fedweave.core.files import read_csv, read_json
 from fedweave.core.measures import Measure
 from fedweave.core.text import text_of
 from fedweave.report.findings import Findings, Outcome
 from fedweave.report.page import Report
-from fedweave.runs.folder import CLIENTS, EXPERIMENT, HISTORY, LABELS, read_summary
+from fedweave.runs.folder import CLIENTS, DATA, EXPERIMENT, HISTORY, LABELS, read_summary
 from fedweave.runtimes.comparison.contest import TUNING
 
 TRIALS, TUNED, DOMAINS = "trials.csv", "tuning.csv", "domains.csv"
@@ -89,7 +89,9 @@ def _together(folders: list[Path], parts: list[Findings]) -> Findings:
             owners.setdefault(name, ((method, essence), set()))[1].update(seeds)
         named.append(_renamed(part, names))
         splits.append([settings.get(key) for key in _SPLIT])
-    comparable = all(part.comparable for part in parts) and all(split == splits[0] for split in splits)
+    tests = {pair for folder in folders for pair in _test_fingerprints(folder)}
+    is_same_data = all(split == splits[0] for split in splits) and len(dict(tests)) == len(tests)
+    comparable = is_same_data and all(part.comparable for part in parts)
     notes = (
         []
         if comparable
@@ -101,6 +103,12 @@ def _together(folders: list[Path], parts: list[Findings]) -> Findings:
         comparable=comparable,
         notes=[*notes, *(note for part in parts if part.comparable for note in part.notes)],
     )
+
+
+def _test_fingerprints(folder: Path) -> list[tuple[int, str | None]]:
+    """With each run's seed. A file may have changed between two runs that name it."""
+    runs = [file.parent for file in folder.glob(f"trials/*/{EXPERIMENT}")] or [folder]
+    return [(_settings_in(run)["seed"], read_json(run / DATA)["fingerprint"].get("test")) for run in runs]
 
 
 def _renamed(findings: Findings, names: dict[str, str]) -> Findings:

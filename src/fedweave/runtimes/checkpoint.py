@@ -1,6 +1,7 @@
 """Storing a run between two rounds, and refusing to go on with one that is no longer the same."""
 
 import json
+import re
 import time
 import warnings
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 from torch import Tensor
 
@@ -54,6 +56,8 @@ class Progress:
     trips: Trips = field(default_factory=Trips)
     tally: Tally = field(default_factory=Tally)
     history: list[dict[str, Any]] = field(default_factory=list)
+    stopped_of: int | None = None
+    """If a callback stopped it, the rounds that it was to have. Asking for more goes on."""
 
 
 class Checkpoints:
@@ -64,6 +68,7 @@ class Checkpoints:
         self._file, self._every = folder / FILE, every
         fixed = {key: value for key, value in facts.items() if key not in _FREE_TO_CHANGE}
         self._identity = fixed | {"model": _model_fingerprint(job)}
+        self._start = xxhash.xxh3_128_hexdigest(raw_bytes(job.view.read(job.model).weights).data)
         self._began = self._written = time.perf_counter()
         self._spent = self._cost = 0.0
         self._round, self._seconds_a_byte = 0, 1 / _SLOW_DISK
@@ -89,6 +94,11 @@ class Checkpoints:
             raise ValueError(
                 f"{self._file} is of another run: the {changed[0]} has changed{was}. Put that back, or start a new run"
             )
+        if (start := stored["start"]) != self._start:  # as when a script does not seed its model
+            warnings.warn(
+                f"going on from {self._file}, whose run began with other weights than this model's", stacklevel=2
+            )
+        self._start = start
         progress.history, self._round = json.loads(stored["history"]), progress.server.version
         return progress
 
@@ -109,11 +119,10 @@ class Checkpoints:
             return
         history = json.dumps(progress.history, default=float)  # many times as fast as a state's own encoding
         lean = replace(progress, history=[])
+        stored = {"version": _VERSION, "identity": self._identity, "start": self._start, "history": history}
         try:
             with replacing(self._file, private=True) as draft:  # inversion's state approximates clients' data
-                write_state(
-                    {"version": _VERSION, "identity": self._identity, "history": history, "progress": lean}, draft
-                )
+                write_state(stored | {"progress": lean}, draft)
         except NotStorable as error:
             warnings.warn(f"no checkpoints are written, so a resume would start again: {error}", stacklevel=2)
             self._every = 0
@@ -128,24 +137,22 @@ class Checkpoints:
         return state.model.weights.nbytes * (self._versions + self._vectors_per_client * len(state.clients))
 
 
-def fingerprint(populations: list[Clients]) -> str:
+def fingerprint(clients: Clients) -> str:
     """Of every row in memory. Of rows that are computed, a sample has to do, and a Dataset's own `fingerprint`."""
-    digest = xxhash.xxh3_128()
+    names = len(clients.names) if isinstance(clients.names, range) else list(map(str, clients.names))
+    digest = xxhash.xxh3_128(json.dumps([names, clients.row_type]).encode())
+    digest.update(clients.sizes.data)
     with borrowed_globals():
-        for clients in populations:
-            names = len(clients.names) if isinstance(clients.names, range) else list(map(str, clients.names))
-            digest.update(json.dumps([clients.purpose, names, clients.row_type]).encode())
-            digest.update(clients.sizes.data)
-            for rows in filter(len, clients.rows.values()):
-                digest.update(str(getattr(rows.data, "fingerprint", "")).encode())
-                for values in _evidence(rows, clients):
-                    digest.update(raw_bytes(values).data)
+        for rows in filter(len, clients.rows.values()):
+            digest.update(str(getattr(rows.data, "fingerprint", "")).encode())
+            for values in _evidence(rows, clients):
+                digest.update(raw_bytes(values).data)
     return digest.hexdigest()
 
 
 def _evidence(rows: Rows, clients: Clients) -> list[Tensor]:
     if isinstance(rows, DriftingRows):
-        return [rows.x, rows.y, rows.later]
+        return [rows.x, rows.y, rows.later, torch.tensor(float(rows.data.rate))]
     if isinstance(rows, DatasetRows):
         count = min(len(rows), max(_SAMPLED_ROWS // len(clients.rows), 1))
         x, y = rows.take(np.linspace(0, len(rows) - 1, count, dtype=int))
@@ -156,7 +163,9 @@ def _evidence(rows: Rows, clients: Clients) -> list[Tensor]:
 
 def _model_fingerprint(job: Job) -> str:
     """Of the layers and the frozen weights. The others come from the checkpoint, so they may start anywhere."""
-    digest = xxhash.xxh3_128(repr([type(module).__name__ for module in job.model.modules()]).encode())
+    modules = [each for each in job.model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+    layers = re.sub("0x[0-9a-f]+", "", repr([(type(module).__name__, module.extra_repr()) for module in modules]))
+    digest = xxhash.xxh3_128(layers.encode())
     for name, parameter in job.model.named_parameters():
         digest.update(repr((name, parameter.shape, parameter.dtype, parameter.requires_grad)).encode())
         if not parameter.requires_grad:

@@ -1,8 +1,15 @@
 """Refusing a run that cannot fit in memory. The estimate is a floor, so that no run is refused that would fit."""
 
-import numpy as np
+from contextlib import suppress
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedweave.core.batches import Inputs, each, forward
+from fedweave.core.flat import copy_model
 from fedweave.core.memory import gigabytes, require_memory
+from fedweave.core.randomness import borrowed_globals
 from fedweave.engine.job import Job
 
 _VECTORS_PER_CORE = 3
@@ -23,8 +30,29 @@ def require_room(job: Job, rounds: int, workers: int, runs_autograd: bool, keeps
         ),
         f"{versions:,} versions of the model; lower the concurrency": versions * vector,
         f"the weights on {cores:,} cores; lower workers, or freeze more": _VECTORS_PER_CORE * cores * vector,
-        f"a batch of {batch:,} rows; lower the batch size": runs_autograd * batch * job.activation_bytes,
+        f"a batch of {batch:,} rows; lower the batch size": batch * _activation_bytes(job) if runs_autograd else 0,
         f"the outputs for {tested:,} test rows; use no metrics": 2 * keeps_outputs * tested * job.output_bytes,
     }
     most = max(uses, key=uses.__getitem__)
     require_memory(sum(uses.values()), "this run", f". {gigabytes(uses[most])} of it is for {most}")
+
+
+def _activation_bytes(job: Job) -> int:
+    """What autograd keeps for each further row of a batch. Weights that it keeps count once, and so cancel out."""
+    model, kept = copy_model(job.model, share_frozen=True), dict[int, int]()
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def total(x: Inputs) -> int:
+        kept.clear()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            forward(model, x)
+        return sum(kept.values())
+
+    with borrowed_globals(), suppress(Exception):  # the run itself names what fails
+        _, x, _ = job.train.two_rows()
+        model.train()
+        return max(total(each(lambda values: torch.cat([values, values]), x)) - total(x), 0) // 2
+    return 0

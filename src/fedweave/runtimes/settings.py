@@ -3,9 +3,12 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 from pydantic import Field, model_validator
+from torch import Tensor, nn
 
 from fedweave.core.measures import Measure, chosen
 from fedweave.core.settings import Settings
@@ -14,6 +17,8 @@ from fedweave.engine.losses import loss_of
 from fedweave.methods.method import Method
 from fedweave.runtimes.clock import Clock
 from fedweave.runtimes.setup import Setup
+
+_MOST_LISTED = 100
 
 
 class EarlyStopping(Settings):
@@ -36,7 +41,7 @@ class EarlyStopping(Settings):
         new, old = (
             -math.inf if (value := each[measure.validation]) is None else measure.sign * value for each in (row, best)
         )
-        return old == -math.inf or new > old + self.min_gain or row is best
+        return old == -math.inf or new > old + self.min_gain
 
 
 class RunSettings(Settings):
@@ -95,8 +100,13 @@ def described(settings: RunSettings, method: Method, setup: Setup) -> dict[str, 
 
 def _outline(value: object) -> object:
     """A function goes by its name, and an object by its class and its simple attributes."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tolist() if math.prod(value.shape) <= _MOST_LISTED else float(value.sum())
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
     if name := getattr(value, "__name__", None):
         return name
-    own = getattr(value, "__dict__", {}).items()
-    simple = {key: item for key, item in own if isinstance(item, int | float | str | tuple) and not key.startswith("_")}
-    return {"kind": type(value).__name__} | {key: item for key, item in simple.items() if key != "training"}
+    own = getattr(value, "__dict__", {}) | (dict(value.named_buffers()) if isinstance(value, nn.Module) else {})
+    simple = (int, float, str, tuple, Tensor)
+    shown = {key: item for key, item in own.items() if isinstance(item, simple) and key != "training" and key[0] != "_"}
+    return {"kind": type(value).__name__} | shown

@@ -72,8 +72,8 @@ class Simulation:
             self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
             self._replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
             self._engine, first = Engine(job, settings.engine), job.view.read(job.model)
-        self.engine, self.model = self._engine.choice, job.model
-        require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
+            self.engine, self.model = self._engine.choice, job.model
+            require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
         self._described = described(settings, method.model_copy(update={"schedule": self.schedule}), setup)
         self._trip_bytes, self._checkpoints = trip_bytes(first, job.pipeline.upload), list[Checkpoints]()
         states = {purpose: states_by_client(job, purpose) for purpose in list(job.populations)[1:] if not validates}
@@ -87,10 +87,12 @@ class Simulation:
                 warn(f"{clients.describe(empty)}: no rows, so skipped")
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Of the data."""
-        unseen = [read_clients(self._setup.unseen, "test", torch.float32, False)] if self._setup.unseen else []
-        return fingerprint([*self._job.populations.values(), *unseen])
+    def fingerprint(self) -> dict[str, str]:
+        """Of each part of the data."""
+        parts = dict(self._job.populations)
+        if self._setup.unseen:
+            parts["unseen"] = read_clients(self._setup.unseen, "test", torch.float32, False)
+        return {purpose: fingerprint(clients) for purpose, clients in parts.items()}
 
     def keep_checkpoints(self, folder: Path) -> None:
         """Go on from the one in `folder`, if there is one. The caller must have claimed the folder."""
@@ -103,14 +105,14 @@ class Simulation:
         self._checkpoints = [checkpoints]
 
     def run(self, on_round: Callbacks = None, checkpoints_end: bool = True) -> None:
-        callbacks, stopped = listed(on_round), False
+        callbacks = listed(on_round)
         with _plain_torch(), use_cores(self.workers), closing(self._engine), ExitStack() as logs:
             for log in (each for each in callbacks if isinstance(each, TensorBoard)):
                 logs.callback(log.close)
-            while not (stopped or self.is_over):
+            while not self.is_over:
                 self.history.append(row := self._round())
                 self._keep(row)
-                stopped = self._call(callbacks, row)
+                self._call(callbacks, row)
                 for checkpoints in self._checkpoints:
                     checkpoints.offer(self._progress)
         if checkpoints_end:
@@ -124,7 +126,8 @@ class Simulation:
     @property
     def is_over(self) -> bool:
         last, settings = self.history[-1] if self.history else {}, self._settings
-        return len(self.history) >= settings.rounds or settings.reached(last.get("accuracy")) or self.stopped_early
+        has_ended = len(self.history) >= settings.rounds or self._progress.stopped_of == settings.rounds
+        return has_ended or settings.reached(last.get("accuracy")) or self.stopped_early
 
     @property
     def stopped_early(self) -> bool:
@@ -177,19 +180,23 @@ class Simulation:
         self._progress.kept = Kept(row["round"], state.model, scored, states)
 
     def _is_better(self, row: Row, best: Row) -> bool:
-        if self._watched and self._settings.early_stopping:
-            return self._settings.early_stopping.improves(self._watched, row, best)
+        every, stopping = self._settings.eval_every, self._settings.early_stopping
+        if stopping and self._watched:  # a last round between two evaluations would not compete in a longer run
+            is_due = row["round"] % every == 0
+            return (
+                bool(best["round"] % every) or row is best or (is_due and stopping.improves(self._watched, row, best))
+            )
         return not self._validates or merit(row) >= merit(best)
 
-    def _call(self, callbacks: list[Callback], row: Row) -> bool:
-        """Whether one of them stops the run, whose last round is then evaluated in full."""
+    def _call(self, callbacks: list[Callback], row: Row) -> None:
+        """If one of them stops the run, its last round is evaluated in full."""
         told = [Round(row, partial(self._model_after, row["round"])) for _ in callbacks]
         for callback, own in zip(callbacks, told, strict=True):
             callback(own)
-        if stopped := any(each.stops for each in told):
+        if any(each.stops for each in told):
             row |= self._scores(row["round"], in_full=True)
             self._keep(row)
-        return stopped
+            self._progress.stopped_of = self._settings.rounds
 
     def _model_after(self, round_: int) -> nn.Module:
         if round_ != len(self.history):
@@ -214,6 +221,8 @@ class Simulation:
         for purpose, evaluation in self._evaluations.items():
             found = (evaluation.in_full if in_full else evaluation)(self._server.state.model, round_)
             scores |= found if purpose == "test" else {each.validation: found[each.name] for each in self.measures}
+            if purpose == "validation" and self._watched and found["test_loss"] and found[self._watched.name] is None:
+                raise TrainingError(f"early stopping watches {self._watched.title}, which no validation client has")
         return scores
 
     def _fill_buffer(self) -> None:

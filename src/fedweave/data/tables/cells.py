@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
+from dateutil.parser import parse, parserinfo
 
 from fedweave.data.names import tidy
 from fedweave.data.settings import DataSettings
@@ -18,6 +19,7 @@ NO_NAME = ("", "na", "n/a", "n.a.", "#n/a", "nan", "null", "?")
 _NO_NUMBER = (*NO_NAME, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
 _SAMPLE = 2000
 _SECONDS_A_DAY = 86_400
+_YEARS_AHEAD = 5
 _EPOCH = datetime(1970, 1, 1)
 _NUMBER = r"^[-+]?([1-9]\d{0,2}([O]\d{3})+|\d*)([M]\d*)?([eE][-+]?\d+)?$"
 _SHORT_DATE = r"^(\d\d?)([-/.])(\d\d?)[-/.]\d{2,4}\b"
@@ -26,6 +28,13 @@ _DATE = (
     r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{4})"
     rf"|(\d\d?\w{{0,2}}[-. ]+{_MONTH}|{_MONTH}\.? \d\d?\w{{0,2}})[-., ]+\d{{2,4}})([ T,]+\d\d?:.*)?$"
 )
+
+
+class _RecentYears(parserinfo):
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        """By default, someone born in 55 would be born in 2055."""
+        latest = datetime.now().year + _YEARS_AHEAD
+        return year if century_specified or year >= 100 else latest - (latest - year) % 100
 
 
 class Cells:
@@ -69,7 +78,9 @@ class Cells:
         values = self._parsed(cells) if cells.dtype == pl.String else cells.cast(pl.Float64)
         if (endless := values.is_infinite()).any():
             raise self._refusal(cells, endless.arg_true()[0], "which is no finite number")
-        markers = pl.Series(self._missing, dtype=pl.String).cast(pl.Float64, strict=False).drop_nulls()
+        markers = (
+            pl.Series(self._missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False).drop_nulls()
+        )
         return (values.set(values.is_in(markers.to_list()), None) if len(markers) else values).fill_nan(None)
 
     def days(self, name: str) -> pl.Series:
@@ -119,13 +130,11 @@ class Cells:
         return values.scatter(places, found)
 
     def _seconds(self, cells: pl.Series, places: np.ndarray) -> pl.Series:
-        from dateutil.parser import parse
-
-        own, seconds = cells[places], {}
+        own, seconds, years = cells[places], {}, _RecentYears()
         day_first, is_short = self._day_first(cells, places), own.str.contains(_SHORT_DATE)
         for at in own.arg_unique():
             try:
-                moment = parse(own[at], dayfirst=day_first and is_short[at], ignoretz=True)
+                moment = parse(own[at], years, dayfirst=day_first and is_short[at], ignoretz=True)
             except (ValueError, OverflowError):
                 raise self._refusal(cells, places[at], "which is no date in the calendar") from None
             seconds[own[at]] = int((moment - _EPOCH).total_seconds())
@@ -151,7 +160,8 @@ class Cells:
 def _readings(cells: pl.Series) -> list[pl.Series]:
     """Each cell's value if the point is the decimal mark, and if the comma is. It is null where it cannot be."""
     factor = 1 - 0.99 * cells.str.ends_with("%").cast(pl.Float64)
-    bare = cells.str.replace_all(r"\s*[\p{Sc}%]\s*", "").str.replace("\N{MINUS SIGN}", "-")
+    bare = cells.str.replace_many([*"".join(map(chr, range(0xFF0B, 0xFF1A)))], [*"+,-./0123456789"])  # full-width
+    bare = bare.str.replace_all(r"\s*[\p{Sc}%]\s*", "").str.replace("\N{MINUS SIGN}", "-")
     bare = bare.str.replace_all(r"[\s'\u2019](\d{3})\b", "$1")
     readings = []
     for mark, other in (".,", ",."):

@@ -81,7 +81,10 @@ class TableEncoding:
         )
         used = tuple(column for column in columns if column and column.inputs())
         if not used:
-            raise ValueError("no column has anything to learn from: all are empty, or text that never repeats")
+            raise ValueError(
+                "no column has anything to learn from: all are empty, or text that never repeats. To learn from a "
+                "column of text, name it with data.text"
+            )
         if unused := sorted(table.kinds.keys() - {column.name for column in used}):
             listed = ", ".join(map(repr, unused[:10]))
             warnings.warn(f"left out the columns that are empty or whose text never repeats: {listed}", stacklevel=2)

@@ -11,7 +11,7 @@ import polars as pl
 
 from fedweave.core.cores import on_all_cores
 from fedweave.data.images import Pictures, pictures_in
-from fedweave.data.names import are_parts, categories_of, key_of
+from fedweave.data.names import categories_of, key_of, owners_of
 from fedweave.data.samples import Categories, Samples, Targets, make_samples, targets_of
 from fedweave.data.settings import DataSettings
 from fedweave.data.tables.cells import NO_NAME, Cells, Kind
@@ -21,19 +21,18 @@ from fedweave.data.texts import labelled_texts, running_texts
 
 LABELS = ("label", "labels", "target", "class", "y")
 
-_IDENTIFIER = re.compile(r"(?i:(.*[\s_.-])?(id|index)|unnamed: 0|row|no\.?|nr\.?|#)|.*[a-z]I[Dd]")
+_ID = re.compile(r"(?i:(.*[\s_.-])?id)|.*[a-z]I[Dd]")
+_NUMBERING = re.compile(
+    r"(?i).*(id|idx)|.+[\s_.-](no|nr|num|number)\.?|index|unnamed: 0|row|no\.|nr\.?|#|subject|patient"
+)
 _FEW_CLASSES, _MANY_VALUES = 20, 100
 _MOSTLY = 0.9
 
 
 def read_tables(files: Sequence[Path], data: DataSettings) -> Samples:
     """Without a client column, each of several files is a client."""
-    sheet = read_sheets(files, data, [data.label or data.text] if data.label or data.text else LABELS)  # type: ignore[list-item]
-    stems = [file.stem for file in files]
-    if len(files) == 1 or are_parts(stems):
-        return samples_in(sheet, data)
-    by_folder = len(set(stems)) == 1 or all(are_parts([stem]) for stem in stems)
-    return samples_in(sheet, data, [file.parent.name for file in files] if by_folder else stems)
+    named = data.label or data.text
+    return samples_in(read_sheets(files, data, [named] if named else LABELS), data, owners_of(files))
 
 
 def samples_in(sheet: Sheet, data: DataSettings, owner_of_file: Sequence[str] | None = None) -> Samples:
@@ -51,11 +50,7 @@ def samples_in(sheet: Sheet, data: DataSettings, owner_of_file: Sequence[str] | 
         owners = of_files._replace(codes=of_files.codes[sheet.file_of])
     if not label:
         return running_texts(texts_in(sheet, data.text or "text"), owners, domains, data)
-    x = (
-        labelled_texts(texts_in(sheet, data.text), data)
-        if data.text
-        else _features(sheet, cells, data, {label, *groups})
-    )
+    x = labelled_texts(texts_in(sheet, data.text), data) if data.text else _features(sheet, cells, data, label, groups)
     return make_samples(x, _targets(sheet, cells, label, data), owners, domains)
 
 
@@ -118,9 +113,19 @@ def _targets(sheet: Sheet, cells: Cells, label: str, data: DataSettings) -> Targ
     share = {"regression": 0.0, "classification": 1.0}.get(data.task or "", _MOSTLY)
     if (kind := cells.kind(label, share)) != "number" and data.task == "regression":
         raise ValueError(f"regression needs numbers, but the column {label!r} holds a {kind} in each row")
+    if kind == "number" and data.task != "regression":  # codes such as 250.1 or 007 keep their spelling
+        is_code = cells.names(label).str.contains(r"^0\d+$" if data.task is None else r"^0\d+$|[.,]\d*[1-9]")
+        kind = "category" if is_code.any() else kind
     if kind != "number":
         exact = data.match_case or sheet.cells[label].dtype == pl.Enum
-        return Targets(categories_of(cells.names(label), f"the label {label!r}", exact))
+        labels = categories_of(cells.names(label), f"the label {label!r}", exact)
+        lone = np.flatnonzero(np.bincount(labels.codes)[labels.codes] == 1)
+        if len(lone) and len(labels.codes) > _FEW_CLASSES * len(labels.names) / 2:
+            name = labels.names[labels.codes[lone[0]]]
+            warnings.warn(
+                f"{data.path}: {sheet.where(lone[0])} alone has the label {name!r}; is it misspelt?", stacklevel=2
+            )
+        return Targets(labels)
     values, task = cells.numbers(label).to_numpy(), data.task
     distinct = np.unique(values)
     counts_up = distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)
@@ -134,12 +139,13 @@ def _targets(sheet: Sheet, cells: Cells, label: str, data: DataSettings) -> Targ
     return targets_of(values, f"the label {label!r}", task)
 
 
-def _features(sheet: Sheet, cells: Cells, data: DataSettings, taken: set[str | None]) -> Any:
+def _features(sheet: Sheet, cells: Cells, data: DataSettings, label: str, groups: list[str | None]) -> Any:
     chosen, ignored, categorical = (
         list(map(sheet.column, names or ())) for names in (data.features, data.ignore, data.categorical)
     )
-    if leaking := [name for name in chosen if key_of(name) == key_of(data.label or "")]:
-        raise ValueError(f"{leaking[0]!r} cannot be both a feature and the label")
+    if label in chosen:
+        raise ValueError(f"{label!r} cannot be both a feature and the label")
+    taken = label, *groups
     names = [name for name in chosen or sheet.cells.columns if name not in ignored and (chosen or name not in taken)]
     if (whole := whole_column(sheet, names)) is not None:
         return whole.loaded(data) if isinstance(whole, Pictures) else whole
@@ -147,7 +153,7 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, taken: set[str | N
         # Rows are often sorted by their label, which their numbers would then give away.
         listed = ", ".join(map(repr, identifiers))
         warnings.warn(f"left out {listed}, which only identifies rows; data.features can bring it back", stacklevel=2)
-    if not (names := [name for name in names if name not in identifiers]):
+    if not (names := sorted((name for name in names if name not in identifiers), key=key_of)):
         raise ValueError("the table has no column to learn from")
     kinds: dict[str, Kind] = dict(zip(names, on_all_cores(cells.kind, names), strict=True))
     kinds |= {name: "category" for name in categorical if name in kinds}
@@ -155,10 +161,12 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, taken: set[str | N
 
 
 def _identifies(sheet: Sheet, name: str) -> bool:
-    """By its name, if no client has a value twice and none is a fraction, as in a body mass index."""
-    if not _IDENTIFIER.fullmatch(name):
-        return False
+    """Running numbers do under any name. So do names like `id`, and some others if no file has a value twice."""
     cells = sheet.cells[name].cast(pl.String)
+    first = cells.head(_MANY_VALUES).cast(pl.Int64, strict=False)
+    if len(first) > _FEW_CLASSES and (first.diff() == 1).sum() == len(first) - 1:
+        return True
+    if not (_ID.fullmatch(name) or _NUMBERING.fullmatch(name)) or cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any():
+        return False
     distinct = pl.DataFrame({"cell": cells, "file": sheet.file_of}).n_unique()
-    is_id = name.lower().endswith("id") and distinct > _FEW_CLASSES
-    return (is_id or distinct == len(cells)) and not cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any()
+    return distinct == len(cells) or (bool(_ID.fullmatch(name)) and distinct > _FEW_CLASSES)

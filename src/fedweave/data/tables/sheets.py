@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import os
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +27,8 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
 
 _HEAD_ROWS, _HEAD_LETTERS, _EVIDENCE_CELLS = 100, 1 << 16, 100_000
+_FOOT_ROWS = 5
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|mean|average|median|summe|gesamt|totale?|totaal|moyenne):?")
 _MOST_COLUMNS = 100_000
 _MEMORY_PER_BYTE = 4  # the text and its cells together
 
@@ -67,11 +71,13 @@ class Sheet:
 def read_sheets(files: Sequence[Path], data: DataSettings, expected: Iterable[str]) -> Sheet:
     """One table after the other. `expected` holds names of which one marks the header."""
     sheets, wanted = [], set(map(key_of, expected))
+    top = os.path.commonpath([file.absolute().parent for file in files])
     for file in files:
+        name = file.absolute().relative_to(top).as_posix()
         try:
-            sheets.append(_read_sheet(file, data, wanted))
+            sheets.append(_read_sheet(file, name, data, wanted))
         except (ValueError, csv.Error, pl.exceptions.PolarsError) as error:
-            raise ValueError(f"{file.name}: " * (len(files) > 1) + str(error).partition("\n")[0]) from error
+            raise ValueError(f"{name}: " * (len(files) > 1) + str(error).partition("\n")[0]) from error
     return _joined(sheets) if len(sheets) > 1 else sheets[0]
 
 
@@ -85,14 +91,13 @@ def with_class_names(cells: pl.DataFrame, features: dict[str, Any]) -> pl.DataFr
     )
 
 
-def _read_sheet(file: Path, data: DataSettings, wanted: set[str]) -> Sheet:
+def _read_sheet(file: Path, name: str, data: DataSettings, wanted: set[str]) -> Sheet:
     if file.suffix.lower() in PARQUET:
-        return Sheet.of(_parquet_cells(file), file.name)
+        return Sheet.of(_parquet_cells(file), name)
     if file.suffix.lower() in WORKBOOKS:
-        return _under_header(_workbook_cells(file, data.sheet, wanted), file.name, data.decimal or ".", wanted)
+        return _under_header(_workbook_cells(file, data.sheet, wanted), name, data.decimal, wanted)
     grid, separator = _delimited_cells(file, data.encoding)
-    mark = data.decimal or _decimal_mark(grid) or ("." if separator == "," else None)
-    return _under_header(grid, file.name, mark, wanted)
+    return _under_header(grid, name, data.decimal or _decimal_mark(grid, separator), wanted)
 
 
 def _parquet_cells(file: Path) -> pl.DataFrame:
@@ -149,7 +154,7 @@ def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFr
             names = [each for each in book.sheet_names if name is None or key_of(each) == key_of(name)]
             if name and not names:
                 raise unknown("sheet", name, book.sheet_names)
-            grids = {each: book.get_sheet_by_name(each).to_python(skip_empty_area=False) for each in names}
+            grids = {each: _rows_of(book.get_sheet_by_name(each)) for each in names}
     except CalamineError as error:
         raise ValueError(f"this is not a whole workbook, or it has a password ({error})") from error
     filled = {each: rows for each, rows in grids.items() if rows}
@@ -162,10 +167,19 @@ def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFr
     return pl.DataFrame([pl.Series(str(at), list(map(_as_text, each)), pl.String) for at, each in enumerate(columns)])
 
 
+def _rows_of(sheet: Any) -> list[list[object]]:
+    """A cell that is merged over several rows holds for each."""
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
+
+
 def _as_text(cell: object) -> str | None:
-    """As the cell would stand in a CSV file."""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
+    """As the cell would stand in a CSV file. A number never has three decimals, which could be read as thousands."""
+    if isinstance(cell, float):
+        return str(int(cell)) if cell.is_integer() else re.sub(r"(\.\d{3})$", r"\g<1>0", repr(cell))
     return cell.isoformat() if isinstance(cell, date) else str(cell) or None
 
 
@@ -174,12 +188,14 @@ def _holds(row: Iterable[object], wanted: set[str]) -> bool:
     return not wanted.isdisjoint(cells)
 
 
-def _decimal_mark(grid: pl.DataFrame) -> str | None:
+def _decimal_mark(grid: pl.DataFrame, separator: str) -> str | None:
     """The one that more cells prove. 1,234 proves nothing, since it may be a thousand or more."""
     cells = pl.concat(grid.gather_every(max(len(grid) * grid.width // _EVIDENCE_CELLS, 1)).get_columns())
     proof = r"^[^\w.,]*(\d*[M](\d\d?|\d{4,})|(0|\d{4,}|\d+([O]\d{3})+)[M]\d+)([eE][-+]?\d+)?[^\w.,]*$"
     points, commas = (cells.str.contains(proof.replace("M", a).replace("O", b)).sum() for a, b in (".,", ",."))
-    return None if points == commas else "." if points > commas else ","
+    if commas > points:  # which may be lists such as 1,2, beside measurements such as 7.412
+        return "," if separator == ";" or not cells.str.contains(r"^\W*[1-9]\d{0,2}\.\d{3}\W*$").any() else None
+    return "." if points > commas or separator == "," else None
 
 
 def _under_header(grid: pl.DataFrame, file: str, mark: str | None, wanted: set[str]) -> Sheet:
@@ -199,7 +215,17 @@ def _under_header(grid: pl.DataFrame, file: str, mark: str | None, wanted: set[s
                 f"{sheet.where(stray[0])} has {column[stray[0]]!r} in column {int(column.name) + 1}, which has no "
                 "header; name the column, or quote the cell before it if that holds the separator"
             )
-    return sheet.only(_is_data(sheet.cells))
+    return _without_totals(sheet.only(_is_data(sheet.cells)))
+
+
+def _without_totals(sheet: Sheet) -> Sheet:
+    kept = pl.repeat(True, len(sheet.cells), eager=True)
+    for at in range(len(kept))[-_FOOT_ROWS:]:
+        name, first = next((name, cell) for name, cell in sheet.cells.row(at, named=True).items() if cell)
+        if _TOTAL.fullmatch(first.strip()) and (sheet.cells[name] == first).sum() == 1:
+            warnings.warn(f"{sheet.files[0]}: left out {sheet.where(at)}, which starts with {first!r}", stacklevel=2)
+            kept[at] = False
+    return sheet.only(kept)
 
 
 def _header_row(rows: list[list[str]], wanted: set[str]) -> int:

@@ -17,11 +17,8 @@ from fedweave.data.federation import Federation
 from fedweave.engine.augmenting import Augmentation
 from fedweave.engine.clients import Population
 from fedweave.engine.losses import Loss
-from fedweave.methods.local.optimizer import LocalTorch
-from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
 from fedweave.methods.presets import named_methods
-from fedweave.methods.schedules.sync import Sync
 from fedweave.report.findings import Findings
 from fedweave.report.page import FILE, Report
 from fedweave.report.verdict import BEST, conclusions, overview
@@ -47,7 +44,7 @@ class Comparison:
     @property
     def best(self) -> str | None:
         """The method with the best mean, if any finished."""
-        return next(iter(self.table.filter(verdict=BEST)["method"]), None) if self.findings.measured else None
+        return next(iter(self.table.filter(verdict=BEST)["method"]), None)
 
     @property
     def trials(self) -> pl.DataFrame:
@@ -98,7 +95,7 @@ def compare(
     run, named = RunSettings.model_validate({"measure_conflict": True} | settings), named_methods(methods)
     given = train, test, validation, loss, augment, metrics, classes, domains
     setups = partial(_seeded, model, setup_of(model, *given))  # type: ignore[arg-type]
-    contest, results = Contest(named, plainest(list(named.values())), setups, run, rules), dict[str, Result]()
+    contest, results = Contest(named, setups, run, rules), dict[str, Result]()
     with ExitStack() as stack:
         if folder := None if out is None else Path(out).expanduser():
             stack.enter_context(claimed(folder))
@@ -112,15 +109,6 @@ def compare(
         if folder:
             Report(findings).save(folder / FILE)
     return Comparison(findings, results)
-
-
-def plainest(methods: Sequence[Method]) -> Method:
-    """How the references train: with the first method's local optimizer, less all that is federated about it."""
-    first = next((each for each in methods if type(each.local) in (LocalSgd, LocalTorch)), methods[0])
-    kind = LocalTorch if isinstance(first.local, LocalTorch) else LocalSgd
-    shared = {name: value for name, value in first.local if name in kind.model_fields and name != "proximal"}
-    cohort = max(each.schedule.most_updates or 0 for each in methods) or Sync().cohort
-    return Method(schedule=Sync(cohort=cohort), local=kind(**shared))
 
 
 def _seeded(model: nn.Module | Callable[[], nn.Module], setup: Setup, seed: int) -> Setup:

@@ -16,7 +16,7 @@ from fedweave.core.settings import Settings
 from fedweave.methods.method import Method
 from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, Outcome
 from fedweave.runtimes.callbacks import Callbacks
-from fedweave.runtimes.comparison.references import Arranged, alone, can_train_alone, pooled
+from fedweave.runtimes.comparison.references import Arranged, alone, are_own, plain_methods, pooled, without_strangers
 from fedweave.runtimes.comparison.tuning import candidates, rates_of
 from fedweave.runtimes.evaluation import measures_of
 from fedweave.runtimes.result import Result
@@ -27,6 +27,7 @@ from fedweave.runtimes.simulator import Simulation
 TUNING = "Tuning on validation rows"
 
 _ARRANGE = {ALONE: alone, POOLED: pooled}
+_ONLY_AT_THE_END = 2**62
 
 
 class Rules(Settings):
@@ -72,12 +73,11 @@ def run_trial(trial: Trial, parent: Path | None, on_round: Callbacks = None) -> 
 
 
 class Contest:
-    """`setups` gives each seed's model and split, which all methods share. The references train as `plain` does."""
+    """`setups` gives each seed's model and split, which all methods share."""
 
     def __init__(
         self,
         methods: Mapping[str, Method],
-        plain: Method,
         setups: Callable[[int], Setup],
         settings: RunSettings,
         rules: Rules,
@@ -92,26 +92,33 @@ class Contest:
         self._measures = measures_of(first)
         if rules.metric:
             self._measures.sort(key=lambda each: each != chosen(str(rules.metric), measures_of(first)))
-        possible = {ALONE: can_train_alone(first), POOLED: not first.is_lazy}
-        self._entries = dict(methods) | {name: plain for name in REFERENCES if rules.references and possible[name]}
+        possible = {ALONE: are_own(first.test, first.train), POOLED: not first.is_lazy}
+        starts = {name: [method] for name, method in methods.items()}
+        starts |= {
+            name: plain_methods([*methods.values()]) for name in REFERENCES if rules.references and possible[name]
+        }
+        self._entries = {name: candidates(own, rules.tune, name not in REFERENCES) for name, own in starts.items()}
         for name in methods:  # refuses now what would otherwise be refused hours from now
             try:
-                self.first = Simulation(*self._arranged(name, self._for_tuning(first, 0), methods[name], settings.seed))
+                setup = self._for_tuning(name, first, 0) if self._tunes(name) else first
+                self.first = Simulation(*self._arranged(name, setup, methods[name], settings.seed))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from error
         self._outcomes, self._tried, self._labels = list[Outcome](), list[dict[str, Any]](), pl.DataFrame()
 
     def __len__(self) -> int:
         """The number of trials."""
-        return self._rules.seeds * len(self._entries) * (1 + self._rules.tune)
+        return self._rules.seeds * sum(1 + self._tunes(name) * len(tried) for name, tried in self._entries.items())
 
     def run(self, runner: Runner) -> Iterator[tuple[Trial, Result]]:
         """Gives each method's run for each seed. Every seed tunes anew, since its test rows are other ones."""
         for seed in range(self._settings.seed, self._settings.seed + self._rules.seeds):
             setup = self._setups(seed)
-            for_tuning = self._for_tuning(setup, seed)
-            for name, method in self._entries.items():
-                best, method = self._tuned(name, for_tuning, method, seed, runner) if self._rules.tune else (0, method)
+            for name, tried in self._entries.items():
+                best = (
+                    self._best_try(name, self._for_tuning(name, setup, seed), seed, runner) if self._tunes(name) else 0
+                )
+                method = tried[max(best - 1, 0)]
                 folder = f"{_file_name(name)}-seed{seed}" + f"-rates{best}" * bool(best)
                 result, error = runner(trial := Trial(name, *self._arranged(name, setup, method, seed), folder, False))
                 outcome = result.outcome(name)
@@ -127,10 +134,13 @@ class Contest:
         given = self._outcomes, self._labels, self._measures, settings
         return Findings.of(*given, clients_recur=clients_recur, tables=tables)
 
-    def _for_tuning(self, setup: Setup, seed: int) -> Setup:
+    def _tunes(self, name: str) -> bool:
+        """So does a reference if the methods' local optimizers differ, lest a poor one hold it back."""
+        return bool(self._rules.tune) or len(self._entries[name]) > 1
+
+    def _for_tuning(self, name: str, setup: Setup, seed: int) -> Setup:
         """The test rows are out of its reach."""
-        if not self._rules.tune:
-            return setup
+        setup = without_strangers(setup) if name == ALONE else setup
         split = setup.with_validation(self._rules.validation_share, derive(seed, "tuning"))
         return replace(split, test=split.validation, validation=setup.validation)
 
@@ -138,11 +148,12 @@ class Contest:
         settings = self._settings.model_copy(update={"seed": seed})
         return _ARRANGE[name](setup, method, settings) if name in _ARRANGE else (setup, method, settings)
 
-    def _tuned(self, name: str, setup: Setup, method: Method, seed: int, runner: Runner) -> tuple[int, Method]:
-        tried, merits, rows = candidates(method, self._rules.tune, name not in REFERENCES), [], []
-        for number, candidate in enumerate(tried, 1):
+    def _best_try(self, name: str, setup: Setup, seed: int, runner: Runner) -> int:
+        """Counting from 1."""
+        merits, rows = [], []
+        for number, candidate in enumerate(self._entries[name], 1):
             own, arranged, settings = self._arranged(name, setup, candidate, seed)
-            quick = {"measure_conflict": False} | ({} if settings.early_stopping else {"eval_every": settings.rounds})
+            quick = {"measure_conflict": False} | ({} if settings.early_stopping else {"eval_every": _ONLY_AT_THE_END})
             folder = f"{_file_name(name)}-seed{seed}-tuning{number}"
             result, error = runner(Trial(name, own, arranged, settings.model_copy(update=quick), folder, True))
             merits.append(_merit({} if error else result.figures, self._measures))
@@ -150,7 +161,7 @@ class Contest:
             rows.append({"method": name, "seed": seed, **rates_of(candidate), **figures})
         best = merits.index(max(merits))
         self._tried += [row | {"chosen": at == best} for at, row in enumerate(rows)]
-        return best + 1, tried[best]
+        return best + 1
 
 
 def _merit(figures: Mapping[str, Any], measures: list[Measure]) -> tuple[float, ...]:

@@ -1,6 +1,6 @@
 """What federating is measured against: every client alone, and all data in one place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,10 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.local import LocalProgram
 from fedweave.core.randomness import generator
 from fedweave.core.workspace import Workspace
+from fedweave.engine.clients import Population
 from fedweave.engine.rows import DatasetRows, DictionaryRows, DriftingRows, Rows
+from fedweave.methods.local.optimizer import LocalTorch
+from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
 from fedweave.methods.schedules.sync import Sync
 from fedweave.runtimes.clock import Clock
@@ -44,16 +47,33 @@ class Alone(LocalProgram):
         return Snapshot(state.weights, {**model.buffers, **state.buffers})
 
 
-def can_train_alone(setup: Setup) -> bool:
-    """Only if the test rows are the training clients' own."""
-    train, test = setup.train, setup.test
-    if isinstance(train, Mapping) and isinstance(test, Mapping):
-        return test.keys() <= train.keys()
-    return isinstance(train, list | tuple) and isinstance(test, list | tuple) and len(train) == len(test)
+def plain_methods(methods: Sequence[Method]) -> list[Method]:
+    """How the references may train: with each local optimizer that the methods have, less all that is federated."""
+    cohort = max(each.schedule.most_updates or 0 for each in methods) or Sync().cohort
+    plain: list[Method] = []
+    for method in [each for each in methods if type(each.local) in (LocalSgd, LocalTorch)] or methods:
+        kind = LocalTorch if isinstance(method.local, LocalTorch) else LocalSgd
+        shared = {name: value for name, value in method.local if name in kind.model_fields and name != "proximal"}
+        if (found := Method(schedule=Sync(cohort=cohort), local=kind(**shared))) not in plain:
+            plain.append(found)
+    return sorted(plain, key=lambda each: repr(each.local))
+
+
+def are_own(rows: Population | None, train: Population) -> bool:
+    """Whether each of these clients is one that trains."""
+    if isinstance(train, Mapping) and isinstance(rows, Mapping):
+        return rows.keys() <= train.keys()
+    return isinstance(train, list | tuple) and isinstance(rows, list | tuple) and len(train) == len(rows)
+
+
+def without_strangers(setup: Setup) -> Setup:
+    """A client that is alone validates on rows of its own."""
+    return setup if are_own(setup.validation, setup.train) else replace(setup, validation=None)
 
 
 def alone(setup: Setup, method: Method, settings: RunSettings) -> Arranged:
     """Every client trains in every round. Of many clients a sample does, which keeps the cost that of a method."""
+    setup = without_strangers(setup)
     names, sizes = list(by_name(setup.test)), {name: len(rows) for name, rows in setup.rows().items()}
     names = [name for name in names if sizes[name]]
     chosen = [names[at] for at in sorted(generator(settings.seed, "alone").permutation(len(names))[:_MOST_ALONE])]

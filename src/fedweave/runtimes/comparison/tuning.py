@@ -6,17 +6,20 @@ from fedweave.methods.method import Method
 _LOCAL_SPAN, _SERVER_SPAN = 10.0, 3.0
 
 
-def candidates(method: Method, count: int, has_server: bool) -> list[Method]:
+def candidates(starts: list[Method], count: int, has_server: bool) -> list[Method]:
+    """`count` in all, but at least the starts themselves."""
+    if count and not all(any(rates_of(method).values()) for method in starts):
+        raise ValueError("tuning changes learning rates, so a method's local program or server must have an `lr`")
+    turns = (divmod(at, len(starts)) for at in range(max(count, len(starts))))
+    return [_varied(starts[which], number + 1, has_server) for number, which in turns]
+
+
+def _varied(method: Method, number: int, has_server: bool) -> Method:
     """Halton's sequence fills the square of the two rates' logarithms evenly, starting from its middle."""
-    local, server, found = method.local, method.pipeline().server, []
-    if not any(rates_of(method).values()):
-        raise ValueError(f"tuning changes learning rates, and neither {local.title} nor {server.title} has an `lr`")
-    for number in range(1, count + 1):
-        changes = {"local": _scaled(local, _LOCAL_SPAN ** (2 * _halton(number, 2) - 1))}
-        if has_server and number > 3:  # the local rate matters more, so the first tries go to it alone
-            changes["server"] = _scaled(server, _SERVER_SPAN ** (2 * _halton(number - 3, 3) - 1))
-        found.append(method.model_copy(update=changes))
-    return found
+    changes = {"local": _scaled(method.local, _LOCAL_SPAN ** (2 * _halton(number, 2) - 1))}
+    if has_server and number > 3:  # the local rate matters more, so the first tries go to it alone
+        changes["server"] = _scaled(method.pipeline().server, _SERVER_SPAN ** (2 * _halton(number - 3, 3) - 1))
+    return method.model_copy(update=changes)
 
 
 def rates_of(method: Method) -> dict[str, float | None]:
