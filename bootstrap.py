@@ -67,7 +67,8 @@ def main(arguments: list[str]) -> int:
         set_up("[dev]")
         return 0
     if arguments[0] == "test":
-        process = subprocess.Popen([set_up("[dev]"), "-m", "pytest", *arguments[1:]], cwd=ROOT)
+        side_by_side = "--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal"
+        process = subprocess.Popen([set_up("[dev]"), "-m", "pytest", *side_by_side, *arguments[1:]], cwd=ROOT)
     else:
         process = subprocess.Popen([set_up(""), "-m", "fedweave", *arguments])
     while True:

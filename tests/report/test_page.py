@@ -69,7 +69,7 @@ def test_a_comparison_shows_its_figures(opened):
         assert chart[1]["y"] == pytest.approx(means["accuracy"].to_list(), rel=1e-5)
     assert drawn(page, "Staleness")[0][1]["y"] == pytest.approx(means["staleness"].to_list(), rel=1e-5)
     assert page.locator(".chart .main-svg").count() >= page.locator(".chart").count() == 12
-    assert 'label = "outcome"' in page.inner_text("details[open]")
+    assert 'label = "outcome"' in page.inner_text("section details[open]")
     page.select_option("#measure", "AUC")
     page.wait_for_selector("body[data-drawn=AUC]")
     assert drawn(page, "Progress")[0][1]["y"] == pytest.approx(means["auc"].to_list(), rel=1e-5)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import messages, printable, results, show_figures, tell
-from fedweave.cli.training import describe_data, tell_how_to_resume
+from fedweave.cli.training import describe_data, resumable
 from fedweave.report.findings import Findings
 from fedweave.report.page import FILE
 from fedweave.report.sections import main_table
@@ -32,13 +32,8 @@ def compare_and_show(experiment: Experiment, folder: Path | None, resumes: bool 
                 messages.print(title)
             return progress(trial.settings.rounds, 0, f"{title}, round")
 
-        try:
+        with resumable(lambda: "the runs so far are saved", study.folder.path):
             study.train(watch)
-        except ValueError:
-            raise
-        except BaseException:
-            tell_how_to_resume("the runs so far are saved", study.folder.path)
-            raise
     assert study.findings
     show_findings(study.findings)
     tell("Report", study.folder.path / FILE)

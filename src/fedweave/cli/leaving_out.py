@@ -8,7 +8,7 @@ import polars as pl
 
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import printable, show_figures, tell
-from fedweave.cli.training import describe, tell_how_to_resume
+from fedweave.cli.training import describe, resumable
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.leaving_out import LeavingOut
 from fedweave.runs.run import Run
@@ -29,13 +29,8 @@ def leave_out_and_show(experiment: Experiment, folder: Path | None, resumes: boo
             tell("Trial", f"{number} of {trials}: without {run.experiment.leave_out.domains[0]}, {candidate}")
             return progress(run.experiment.rounds, _LOG_LINES)
 
-        try:
+        with resumable(lambda: "the trials so far are saved", study.folder.path):
             study.train(watch)
-        except ValueError:
-            raise
-        except BaseException:
-            tell_how_to_resume("the trials so far are saved", study.folder.path)
-            raise
     _conclude(study)
 
 

@@ -1,6 +1,8 @@
 """What `fedweave run` shows."""
 
 import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
@@ -23,19 +25,28 @@ def train_and_show(experiment: Experiment, folder: Path | None, resumes: bool = 
         describe(run)
         if resumes:
             tell("Resumed", _resumption(run))
-        try:
-            with progress(experiment.rounds) as advance:
-                run.train(advance)
-        except BaseException:
-            saved = f"the {len(run.simulation.history)} finished rounds are saved"
-            tell_how_to_resume(saved if run.is_saved else "the last checkpoint is", run.folder.path)
-            raise
+
+        def saved() -> str:
+            return (
+                f"the {len(run.simulation.history)} finished rounds are saved" if run.is_saved else "the checkpoint is"
+            )
+
+        with resumable(saved, run.folder.path), progress(experiment.rounds) as advance:
+            run.train(advance)
     _conclude(run)
 
 
-def tell_how_to_resume(what: str, folder: Path) -> None:
-    tell("Stopped", f"{what} in {folder}")
-    tell("Go on", f"fedweave resume {shlex.quote(str(folder))}")
+@contextmanager
+def resumable(saved: Callable[[], str], folder: Path) -> Iterator[None]:
+    """Says how to go on, unless the work ends well or is refused."""
+    try:
+        yield
+    except ValueError:
+        raise
+    except BaseException:
+        tell("Stopped", f"{saved()} in {folder}")
+        tell("Go on", f"fedweave resume {shlex.quote(str(folder))}")
+        raise
 
 
 def _resumption(run: Run) -> str:

@@ -230,9 +230,12 @@ class Sections:
 
 def plain_table(table: pl.DataFrame, caption: str = "") -> Table:
     caption += f" (the first {_MOST_ROWS} of {len(table):,} rows)" * (len(table) > _MOST_ROWS)
+    table = pl.DataFrame([column for column in table if column.count()])
     rows = [list(map(_shown, row)) for row in table.head(_MOST_ROWS).iter_rows()]
     return Table([name.replace("_", " ") for name in table.columns], rows, caption)
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" * value
     return str(Estimate(value, None)) if value is None or isinstance(value, float) else str(value)

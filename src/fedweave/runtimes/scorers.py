@@ -67,7 +67,10 @@ def _auc(output: Tensor, target: Tensor, owners: np.ndarray, clients: int) -> np
 
 def _area(scores: np.ndarray, positive: np.ndarray, owners: np.ndarray, clients: int) -> np.ndarray:
     """The Mann-Whitney statistic, in which a tie counts half."""
-    order, sizes = np.lexsort((scores, owners)), np.bincount(owners, minlength=clients)
+    by_score, sizes = scores.argsort(), np.bincount(owners, minlength=clients)
+    order = by_score[
+        np.sort(owners[by_score] * len(scores) + np.arange(len(scores))) % len(scores)
+    ]  # lexsort is slower
     scores, positive = scores[order], positive[order]
     ties = np.cumsum(np.r_[False, (scores[1:] != scores[:-1]) | (owners[1:] != owners[:-1])])
     places = np.arange(1, len(scores) + 1) - (sizes.cumsum() - sizes)[owners]

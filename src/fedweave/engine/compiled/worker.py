@@ -210,7 +210,7 @@ class CompiledWorker(Worker):
                 return score_clients(self.job, clients, describe, partial(self._predict, weights), keep)
             scores = self._classify(weights, clients)
             pieces = [Piece(at, rows, np.arange(len(rows))) for at, rows in enumerate(clients) if keep]
-            for piece, prediction in zip(pieces, self._predict(weights, pieces), strict=True):
+            for piece, prediction in zip(pieces, self._predict(weights, pieces) if keep else (), strict=True):
                 scores.outputs[piece.at].append(prediction)
             return scores
         finally:
@@ -232,21 +232,27 @@ class CompiledWorker(Worker):
         return scores
 
     def _predict(self, weights: int, pieces: list[Piece]) -> list[tuple[Tensor, Tensor]]:
-        plan, arena, predictions = self._test_plan, self._test_arena, []
+        """In as few passes as hold all the rows, since a pass costs more than a small client's rows do."""
+        plan, arena, sizes = self._test_plan, self._test_arena, [len(piece.chosen) for piece in pieces]
         assert plan
-        for _, data, chosen in pieces:
-            (x, _), order = _addresses(data), chosen.ctypes.data
-            outputs = [
-                self._forward(plan, arena, weights, x, order + 8 * first, rows, self._next_seed())
-                for first, rows in _passes(len(chosen), plan.capacity)
-            ]
-            predictions.append((torch.from_numpy(np.concatenate(outputs)), _targets(data, chosen)))
-        return predictions
+        x = np.concatenate([_inputs(piece.rows, piece.chosen) for piece in pieces])
+        order = np.arange(len(x), dtype=np.int64)
+        outputs = [
+            self._forward(plan, arena, weights, x.ctypes.data, order.ctypes.data + 8 * first, rows, self._next_seed())
+            for first, rows in _passes(len(x), plan.capacity)
+        ]
+        targets = (_targets(piece.rows, piece.chosen) for piece in pieces)
+        return list(zip(torch.from_numpy(np.concatenate(outputs)).split(sizes), targets, strict=True))
 
 
 def _addresses(rows: Rows) -> tuple[int, int]:
     assert isinstance(rows, TensorRows)
     return rows.x.data_ptr(), rows.y.data_ptr()
+
+
+def _inputs(rows: Rows, chosen: np.ndarray) -> np.ndarray:
+    assert isinstance(rows, TensorRows)
+    return rows.x.numpy()[chosen]
 
 
 def _targets(rows: Rows, chosen: np.ndarray) -> Tensor:
