@@ -19,7 +19,7 @@ from fedweave.data.images import Pictures
 from fedweave.data.own import Items, read_own
 from fedweave.data.partitions import Partition, random_ranks
 from fedweave.data.preprocessing import Preprocessing
-from fedweave.data.samples import Categories, make_samples, targets_of
+from fedweave.data.samples import Categories, Targets, make_samples, targets_of
 from fedweave.data.settings import DIGITS, DataSettings, Task
 from fedweave.data.sources import read_samples
 from fedweave.data.texts import TextEncoding
@@ -148,37 +148,41 @@ def federate(
     is_test = ranks < tested[owners.codes]
     order, counts = np.lexsort((ranks, owners.codes, is_test)), np.concatenate([sizes - tested, tested]).tolist()
 
-    encoding, places = fit_encoding(x, places[~is_test], data, sequences), places[order]
-    scaled = targets.task == "regression" and data.standardise and not isinstance(x, Items)
-    scale = Scale.fit(targets.values[~is_test]) if scaled and targets.values is not None else None
-    targets, pairs = targets.only(order), list[Rows]()
-    values = targets.labels.codes if targets.values is None else targets.values
-    y = torch.from_numpy(scale.apply(values) if scale else values)
-    y = y.float() if y.is_floating_point() else y
-    if drift and not (isinstance(x, np.ndarray) and isinstance(encoding, Preprocessing) and targets.values is None):
-        raise ValueError(
-            "drift replaces arrays of features by class, and does not work on token ids, tables or lazy data"
-        )
-    if isinstance(x, Pictures) or (isinstance(x, Items) and x.stored is None):
-        pieces = zip(np.split(places, np.cumsum(counts)[:-1]), y.split(counts), strict=True)
-        pairs += [Encoded(x, own, labels, encoding) for own, labels in pieces]
-        shape = tuple(encoding(x, places[:1]).shape[1:]) if isinstance(x, Pictures) else x.shape[1:]  # type: ignore[arg-type]
-    else:
-        shifts = isinstance(encoding, TextEncoding) and targets.task == "next-token"
-        inputs, y = encoding.shifted(x, places) if shifts else (encoding(x, places), y)  # type: ignore[union-attr]
-        columns, shape = (inputs.split(counts), y.split(counts)), tuple(inputs.shape[1:])
-        pairs += zip(*columns, strict=True)
-        if drift:
-            later = encoding(*drift.replacements(x, targets.labels, is_test[order], seed))  # type: ignore[arg-type]
-            pairs = [Drifting(*three, drift.rate) for three in zip(*columns, later.split(counts), strict=True)]
+    encoding, scale = fit_encoding(x, places[~is_test], data, sequences), None
+    if targets.task == "regression" and targets.values is not None and data.standardise and not isinstance(x, Items):
+        scale = Scale.fit(targets.values[~is_test])
+        targets = targets._replace(values=scale.apply(targets.values))
+    targets = targets.only(order)
+    pairs, shape = _encoded(x, places[order], targets, encoding, counts)
+    if drift:
+        if not (isinstance(x, np.ndarray) and isinstance(encoding, Preprocessing) and targets.values is None):
+            raise ValueError("drift replaces arrays by class, and does not work on token ids, tables or lazy data")
+        later = encoding(*drift.replacements(x, targets.labels, is_test[order], seed)).split(counts)
+        pairs = [Drifting(pair[0], pair[1], own, drift.rate) for pair, own in zip(pairs, later, strict=True)]
     train, test = (
         {name: pair for name, pair in zip(owners.names, half, strict=True) if size_of(pair)}
         for half in (pairs[: len(sizes)], pairs[len(sizes) :])
     )
     unseen, task = None if left_out is None else test.pop(left_out), targets.task
     classes = targets.labels.names if task == "classification" else ()
-    outputs = len(classes) or (y.shape[1] if task == "regression" else encoding.vocabulary or 0)
+    outputs = len(classes) or encoding.vocabulary or 0
+    outputs = targets.values.shape[1] if task == "regression" and targets.values is not None else outputs
     return Federation(train, test or None, task, classes, shape, outputs, encoding, scale, domains, partition, unseen)
+
+
+def _encoded(
+    x: Any, places: np.ndarray, targets: Targets, encoding: Any, counts: list[int]
+) -> tuple[list[Any], tuple[int, ...]]:
+    """The rows at `places` in pieces of these sizes, and the shape of one row's inputs."""
+    y = torch.from_numpy(targets.labels.codes if targets.values is None else targets.values)
+    y = y.float() if y.is_floating_point() else y
+    if isinstance(x, Pictures) or (isinstance(x, Items) and x.stored is None):
+        pieces = zip(np.split(places, np.cumsum(counts)[:-1]), y.split(counts), strict=True)
+        shape = encoding(x, places[:1]).shape if isinstance(x, Pictures) else x.shape
+        return [Encoded(x, own, labels, encoding) for own, labels in pieces], tuple(shape[1:])
+    shifts = isinstance(encoding, TextEncoding) and targets.task == "next-token"
+    inputs, y = encoding.shifted(x, places) if shifts else (encoding(x, places), y)
+    return list(zip(inputs.split(counts), y.split(counts), strict=True)), tuple(inputs.shape[1:])
 
 
 def _test_rows(sizes: np.ndarray, names: Sequence[int | str], data: DataSettings, seed: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Reading new rows, which need have no labels, in the form that a model was trained on."""
 
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,14 +36,13 @@ class NewRows(NamedTuple):
     ends: np.ndarray | None = None
     """For prompts, the place of each one's last token."""
 
-    def batches(self, encoding: Encoding, size: int) -> Iterator[tuple[np.ndarray, Inputs]]:
-        pieces = np.array_split(np.arange(len(self.about)), -(-len(self.about) // size))
+    def encoder(self, encoding: Encoding) -> Callable[[np.ndarray], Inputs]:
+        """Gives the model's inputs for any of the rows."""
         if isinstance(encoding, TableEncoding):
-            whole = encoding(self.x)
-            return ((rows, whole[rows]) for rows in pieces)
+            return encoding(self.x).__getitem__
         if isinstance(encoding, AsGiven) and isinstance(self.x, np.ndarray):
-            return ((rows, torch.from_numpy(self.x[rows])) for rows in pieces)
-        return ((rows, encoding(self.x, rows)) for rows in pieces)
+            return torch.from_numpy(self.x).__getitem__
+        return partial(encoding, self.x)
 
 
 def read_new_rows(data: DataSettings, encoding: Encoding, task: Task, known: Container[str]) -> NewRows:

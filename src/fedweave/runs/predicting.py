@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -51,22 +50,17 @@ def predictions(folder: Path, file: str, options: dict[str, Any], assignments: I
     encoding = encoding_from_json(about)
     personal = {} if experiment.partition else _personal_files(folder)  # a partition's clients have no names outside
     rows = read_new_rows(experiment.data, encoding, about["task"], personal)
-    shared, outputs = _weights(folder / MODEL), []
+    shared, files = _weights(folder / MODEL), _by_row(personal, rows)
+    size, tables, order = _BATCH if rows.ends is None else _BATCH_OF_PROMPTS, [], []
     with borrowed_globals():
-        batches = rows.batches(encoding, _BATCH if rows.ends is None else _BATCH_OF_PROMPTS)
-        model = _rebuilt(experiment, about, (first := next(batches))[1], shared)
-        files, loaded = _by_row(personal, rows), ""
-        for places, x in chain([first], batches):
-            output = torch.empty(len(places), 0)
-            for own in np.unique(files[places]):
-                if own != loaded:
-                    model.load_state_dict(shared | (_weights(folder / own) if (loaded := own) else {}))
-                chosen = np.flatnonzero(files[places] == own)
-                found = _outputs(model, each(lambda values: values[chosen], x), rows, places[chosen])  # noqa: B023
-                output = output if output.numel() else found.new_empty(len(places), found.shape[1])
-                output[chosen] = found
-            outputs.append(_columns(output, about, encoding))
-    table = pl.concat(outputs)
+        encode = rows.encoder(encoding)
+        model = _rebuilt(experiment, about, encode(np.zeros(1, int)), shared)
+        for own in np.unique(files):
+            model.load_state_dict(shared | (_weights(folder / own) if own else {}))
+            order.append(chosen := np.flatnonzero(files == own))
+            for places in np.split(chosen, range(size, len(chosen), size)):
+                tables.append(_columns(_outputs(model, encode(places), rows, places), about, encoding))
+    table = pl.concat(tables, how="vertical_relaxed")[np.concatenate(order).argsort()]
     if np.any(files != ""):
         table = table.with_columns(model=pl.Series(np.where(files != "", "personal", "global")))
     return rows.about.rename({name: f"{name} (given)" for name in rows.about.columns if name in table.columns}).hstack(

@@ -38,24 +38,17 @@ def _findings_of(folder: Path) -> Findings:
     if (folder / DOMAINS).exists():
         return _of_left_out(folder, about, measures)
     history, clients, labels = (read_csv(folder / name, _TEXT) for name in (HISTORY, CLIENTS, LABELS))
-    if "compare" in settings:
-        tables = {TUNING: read_csv(folder / TUNED, _TEXT)} if (folder / TUNED).exists() else {}
-        trials = read_csv(folder / TRIALS, _TEXT)
-        for method, own in (
-            trials.drop_nulls("folder").unique("method", keep="first", maintain_order=True)["method", "folder"].rows()
-        ):
-            about[f"{method}, in {own}"] = _settings_in(folder / own)
-        if summary["status"] != "finished":
-            notes = [f"The comparison is unfinished; to finish it: fedweave resume {folder}"]
-            return Findings(trials, history, clients, labels, measures, about, recur, tables=tables, notes=notes)
-        return Findings(trials, history, clients, labels, measures, about, recur, tables=tables)
-    figures = {key: value for key, value in summary.items() if key not in _ABOUT_THE_FILE}
-    outcome = Outcome(summary["method"], settings["seed"], figures, history, clients)
-    ending = "failed" if summary["status"] == "failed" else "was interrupted"
-    stop = f"The run in {folder} {ending} after round {len(history):,}."
-    return Findings.of(
-        [outcome], labels, measures, about, clients_recur=recur, notes=[stop] * (summary["status"] != "finished")
-    )
+    ending = {"failed": "failed", "interrupted": "was stopped"}.get(summary["status"])
+    notes = [f"{folder} {ending} before its end; to go on: fedweave resume {folder}"] if ending else []
+    if "compare" not in settings:
+        figures = {key: value for key, value in summary.items() if key not in _ABOUT_THE_FILE}
+        outcome = Outcome(summary["method"], settings["seed"], figures, history, clients)
+        return Findings.of([outcome], labels, measures, about, clients_recur=recur, notes=notes)
+    trials = read_csv(folder / TRIALS, _TEXT)
+    firsts = trials.drop_nulls("folder").unique("method", keep="first", maintain_order=True)
+    about |= {f"{method}, in {own}": _settings_in(folder / own) for method, own in firsts["method", "folder"].rows()}
+    tables = {TUNING: read_csv(folder / TUNED, _TEXT)} if (folder / TUNED).exists() else {}
+    return Findings(trials, history, clients, labels, measures, about, recur, tables=tables, notes=notes)
 
 
 def _of_left_out(folder: Path, about: dict[str, dict[str, Any]], measures: list[Measure]) -> Findings:
