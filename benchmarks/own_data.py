@@ -64,10 +64,10 @@ def show(fashion: Path, repeats: int) -> None:
     runs = {name: _median_of(repeats, "run", fashion, *line.split()) for name, line in _RUNS.items()}
     print("`fedweave run` on Fashion-MNIST with 1,000 clients\n")
     print_table(
-        ["Run", "Whole command", "Checkpoints", "Size of the last", "Waiting for them", "Writing them", "The report"],
+        ["Run", "Whole command", "Checkpoints", "Size of the last", "Their share", "The report's share"],
         (
             [name, f"{each['seconds']:.1f} s", f"{each['count']:.0f}", f"{each['bytes'] / 1e6:,.0f} MB"]
-            + [f"{each[part]:.1%}" for part in ("checkpoints", "work", "report")]
+            + [f"{each[part]:.1%}" for part in ("checkpoints", "report")]
             for name, each in runs.items()
         ),
     )

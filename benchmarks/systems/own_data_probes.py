@@ -31,13 +31,9 @@ def load(path: str, rows: str, clients: str) -> dict[str, float]:
 
 
 def run(fashion: str, *options: str) -> dict[str, float]:
-    """The shares are of the whole command. That of checkpoints is all the time that the run waits for them.
-
-    The last is written beside the other files, so of that one, only the time by which it outlasts them counts.
-    """
+    """The shares are of the whole command. That of checkpoints includes the data's fingerprint."""
     from fedweave.cli.app import app
     from fedweave.report.page import Report
-    from fedweave.runs.folder import RunFolder
     from fedweave.runtimes import checkpoint, simulator
 
     spent = defaultdict(list)
@@ -53,11 +49,9 @@ def run(fashion: str, *options: str) -> dict[str, float]:
         setattr(owner, name, timed)
 
     for owner, name in (
-        (checkpoint.Checkpoints, "offer"),
+        (checkpoint.Checkpoints, "write"),
         (checkpoint, "write_state"),
         (simulator.Simulation, "keep_checkpoints"),
-        (simulator.Simulation, "checkpoint"),
-        (RunFolder, "save"),
         (Report, "html"),
     ):
         clock(owner, name)
@@ -66,9 +60,8 @@ def run(fashion: str, *options: str) -> dict[str, float]:
         if app(arguments, standalone_mode=False):
             raise SystemExit("the run failed")
         seconds, size = time.perf_counter() - BEGAN, Path(folder, checkpoint.FILE).stat().st_size
-    waited = sum(spent["offer"] + spent["keep_checkpoints"]) + max(spent["checkpoint"][0] - spent["save"][0], 0)
-    shares = {"checkpoints": waited / seconds, "report": spent["html"][0] / seconds}
-    shares["work"] = sum(spent["offer"] + spent["keep_checkpoints"] + spent["checkpoint"]) / seconds
+    shares = {"checkpoints": sum(spent["write"] + spent["keep_checkpoints"]) / seconds}
+    shares["report"] = spent["html"][0] / seconds
     return {"seconds": seconds, "count": len(spent["write_state"]), "bytes": size} | shares
 
 

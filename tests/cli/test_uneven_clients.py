@@ -59,7 +59,7 @@ def fedweave(line, code=0):
 
 
 def model_in(folder, personal=None):
-    data, model = json.loads(Path(folder, "data.json").read_text()), fw.build_model("mlp", (64,), 10)
+    data, model = json.loads(Path(folder, "data.json").read_text()), fw.build_model("mlp", (64,), 10, hidden=[32])
     model.load_state_dict(
         load_file(f"{folder}/model.safetensors") | (load_file(f"{folder}/{personal}") if personal else {})
     )

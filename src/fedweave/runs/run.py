@@ -1,6 +1,5 @@
 """Running an experiment."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,17 +106,13 @@ class Run:
         """However it ends, the rounds that finished are saved."""
         with self.folder, saving(self._save):
             try:
-                self.simulation.run([*listed(on_round), *self._callbacks], checkpoints_end=False)
+                self.simulation.run([*listed(on_round), *self._callbacks])
             except ValueError as error:  # from a part; it is too late to be a refusal
                 raise TrainingError(f"round {len(self.simulation.history) + 1}: {error}") from error
 
     def _save(self, status: str) -> None:
         self.result = self.simulation.result()
-        with ThreadPoolExecutor(1) as pool:  # with personal models, both take seconds
-            last = pool.submit(self.simulation.checkpoint) if status == "finished" else None
-            self.folder.save(self.result, status)
-        if last:
-            last.result()
+        self.folder.save(self.result, status)
         self.is_saved = True
         if self._reports:
             report_of([self.folder.path]).save(self.folder.path / FILE)

@@ -104,7 +104,7 @@ class Simulation:
             self._go_on_from(progress)
         self._checkpoints = [checkpoints]
 
-    def run(self, on_round: Callbacks = None, checkpoints_end: bool = True) -> None:
+    def run(self, on_round: Callbacks = None) -> None:
         callbacks = listed(on_round)
         with _plain_torch(), use_cores(self.workers), closing(self._engine), ExitStack() as logs:
             for log in (each for each in callbacks if isinstance(each, TensorBoard)):
@@ -115,11 +115,6 @@ class Simulation:
                 self._call(callbacks, row)
                 for checkpoints in self._checkpoints:
                     checkpoints.offer(self._progress)
-        if checkpoints_end:
-            self.checkpoint()
-
-    def checkpoint(self) -> None:
-        """Only once `run` has returned, since the state is not whole in the middle of a round."""
         for checkpoints in self._checkpoints:
             checkpoints.write(self._progress)
 
