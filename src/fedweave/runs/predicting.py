@@ -63,9 +63,8 @@ def predictions(folder: Path, file: str, options: dict[str, Any], assignments: I
     table = pl.concat(tables, how="vertical_relaxed")[np.concatenate(order).argsort()]
     if np.any(files != ""):
         table = table.with_columns(model=pl.Series(np.where(files != "", "personal", "global")))
-    return rows.about.rename({name: f"{name} (given)" for name in rows.about.columns if name in table.columns}).hstack(
-        table
-    )
+    clashing = {name: f"{name} (given)" for name in rows.about.columns if name in table.columns}
+    return rows.about.rename(clashing).hstack(table)
 
 
 def _with_model(folder: Path) -> Path:
@@ -136,14 +135,10 @@ def _columns(output: Tensor, about: dict[str, Any], encoding: Any) -> pl.DataFra
     output = torch.cat([torch.zeros_like(output), output], 1) if output.shape[1] == 1 else output
     classes, chances = about["classes"], output.softmax(1)
     chance, best = (chances[:, : len(classes)] if classes else chances).max(1)
-    name = (
-        encoding.token
-        if isinstance(encoding, TextEncoding) and not classes
-        else classes.__getitem__
-        if classes
-        else int
-    )
-    table = {"prediction": pl.Series(list(map(name, best.tolist()))), "probability": chance.numpy()}
+    named = best.tolist()  # token ids of a Dataset stay numbers
+    if classes or isinstance(encoding, TextEncoding):
+        named = [classes[at] if classes else encoding.token(at) for at in named]
+    table = {"prediction": pl.Series(named), "probability": chance.numpy()}
     if len(classes) <= _MOST_PROBABILITIES:
         table |= {f"probability_{label}": chances[:, at].numpy() for at, label in enumerate(classes)}
     frame = pl.DataFrame(table).with_columns(pl.col(pl.Float64).round(6).fill_nan(None))

@@ -115,9 +115,7 @@ class Contest:
         for seed in range(self._settings.seed, self._settings.seed + self._rules.seeds):
             setup = self._setups(seed)
             for name, tried in self._entries.items():
-                best = (
-                    self._best_try(name, self._for_tuning(name, setup, seed), seed, runner) if self._tunes(name) else 0
-                )
+                best = self._best_try(name, setup, seed, runner) if self._tunes(name) else 0
                 method = tried[max(best - 1, 0)]
                 folder = f"{_file_name(name)}-seed{seed}" + f"-rates{best}" * bool(best)
                 result, error = runner(trial := Trial(name, *self._arranged(name, setup, method, seed), folder, False))
@@ -126,16 +124,15 @@ class Contest:
                 self._labels = self._labels if self._labels.width else result.labels
                 yield trial, result
 
-    def findings(self, settings: dict[str, Any], clients_recur: bool = True) -> Findings | None:
+    def findings(self, settings: dict[str, Any]) -> Findings | None:
         """Of the runs so far."""
         if not self._outcomes:
             return None
         tables = {TUNING: pl.DataFrame(self._tried, infer_schema_length=None)} if self._tried else {}
-        given = self._outcomes, self._labels, self._measures, settings
-        return Findings.of(*given, clients_recur=clients_recur, tables=tables)
+        return Findings.of(self._outcomes, self._labels, self._measures, settings, tables=tables)
 
     def _tunes(self, name: str) -> bool:
-        """So does a reference if the methods' local optimizers differ, lest a poor one hold it back."""
+        """A reference also chooses among the methods' local optimizers, so that a poor one does not hold it back."""
         return bool(self._rules.tune) or len(self._entries[name]) > 1
 
     def _for_tuning(self, name: str, setup: Setup, seed: int) -> Setup:
@@ -150,7 +147,7 @@ class Contest:
 
     def _best_try(self, name: str, setup: Setup, seed: int, runner: Runner) -> int:
         """Counting from 1."""
-        merits, rows = [], []
+        setup, merits, rows = self._for_tuning(name, setup, seed), [], []
         for number, candidate in enumerate(self._entries[name], 1):
             own, arranged, settings = self._arranged(name, setup, candidate, seed)
             quick = {"measure_conflict": False} | ({} if settings.early_stopping else {"eval_every": _ONLY_AT_THE_END})
