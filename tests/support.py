@@ -65,6 +65,17 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(6, 16), *middle, nn.Tanh(), nn.Linear(16, 3))
 
 
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.x[row] + torch.randn(6), self.y[row]
+
+
 class Forward(nn.Module):
     """A model from a function of (its layers, x)."""
 

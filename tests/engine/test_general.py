@@ -14,7 +14,7 @@ import fedweave as fw
 from fedweave.engine.general.team import GeneralTeam
 from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import RunSettings, Simulation
-from support import clients, flat, mlp, python
+from support import Noisy, clients, flat, mlp, python
 
 
 class Enough(Exception):
@@ -48,17 +48,6 @@ def run_until(simulation, done):
 
     with pytest.raises(Enough):
         simulation.run(check)
-
-
-class Noisy(torch.utils.data.Dataset):
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, row):
-        return self.x[row] + torch.randn(6), self.y[row]
 
 
 def simulation(rule, workers, rounds=10**6, loss=lambda output, y: F.cross_entropy(output, y)):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import Dataset
 
 import fedweave as fw
 from fedweave.core import memory
@@ -17,7 +16,7 @@ from fedweave.runtimes.checkpoint import FILE
 from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import Simulation
-from support import SCHEDULES, Forward, assert_same_result, clients, mlp
+from support import SCHEDULES, Forward, Noisy, assert_same_result, clients, mlp
 
 TRAIN, TEST = clients([9, 14, 25, 31, 12, 40]), clients([6] * 6, seed=1)
 CLOCK = fw.Clock(spread=0.7, dropout=0.15)
@@ -107,20 +106,9 @@ def test_a_callbacks_stop_lasts_and_a_former_last_round_does_not_become_the_best
     assert [fw.simulate(**call, rounds=rounds, checkpoint=tmp_path / "b").round for rounds in (4, 30)] == [4, 5]
 
 
-class Computed(Dataset):
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.y)
-
-    def __getitem__(self, row):
-        return self.x[row] + torch.rand(6), self.y[row]
-
-
 @pytest.mark.parametrize(
     "form",
-    [list, lambda pairs: [Computed(*pair) for pair in pairs], lambda pairs: fw.LazyClients(6, pairs.__getitem__)],
+    [list, lambda pairs: [Noisy(*pair) for pair in pairs], lambda pairs: fw.LazyClients(6, pairs.__getitem__)],
     ids=["tensors", "datasets", "lazy"],
 )
 def test_changed_data_is_refused(form, tmp_path):

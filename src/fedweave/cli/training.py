@@ -101,7 +101,7 @@ def _conclude(run: Run) -> None:
         show_figures("Client accuracy", ("Mean", "Spread (std)", "Worst tenth"), [row])
         tell("Errors", f"{last['error_p50']:.3f} for the median client, {last['error_p90']:.3f} at the 90th percentile")
     metrics = [
-        (printable(each.title), *(str(Estimate(last[name], None)) for name in (each.name, each.worst, each.pooled)))
+        (printable(each.title), *(str(Estimate(last[name], None)) for name in each.columns))
         for each in run.result.measures[1:-1]
         if each.name in last
     ]

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 Inputs = Any
@@ -60,3 +61,8 @@ def _only_parameter(function: Any) -> str | None:
 def logits_of(output: Any) -> Any:
     """As Hugging Face's models give them."""
     return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+
+
+def class_logits(output: Tensor) -> Tensor:
+    """A column per class. A single output is the logit of class 1."""
+    return torch.cat([torch.zeros_like(output), output], 1) if output.shape[1] == 1 else output

@@ -25,6 +25,10 @@ class Measure(NamedTuple):
         return f"{self.name}_pooled"
 
     @property
+    def columns(self) -> tuple[str, str, str]:
+        return self.name, self.worst, self.pooled
+
+    @property
     def validation(self) -> str:
         return f"validation_{self.word}"
 

@@ -18,7 +18,8 @@ from fedweave.data.texts import TextEncoding, Texts
 
 Encoding = Preprocessing | TokenIds | TableEncoding | TextEncoding | AsGiven
 
-_BY_FORM: dict[str, Any] = {kind.form: kind for kind in (Preprocessing, TokenIds, TableEncoding, TextEncoding, AsGiven)}
+_BY_FORM: dict[str, Any] = {kind.form: kind for kind in (Preprocessing, TokenIds, TextEncoding, AsGiven)}
+_BY_FORM[TableEncoding.form] = TableEncoding.from_json
 _SAMPLED_PICTURES = 2000
 
 
@@ -44,7 +45,7 @@ def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
 
 
 def encoding_from_json(stored: dict[str, Any]) -> Encoding:
-    return _BY_FORM[stored["inputs"]].from_json(stored["preprocessing"])
+    return _BY_FORM[stored["inputs"]](**stored["preprocessing"])
 
 
 @dataclass(frozen=True)

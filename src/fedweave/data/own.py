@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -34,10 +34,6 @@ class Items:
 class AsGiven:
     form: ClassVar[str] = "given"
     vocabulary: int | None = None
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored)
 
     def __call__(self, items: Items, rows: np.ndarray | None = None) -> Inputs:
         rows = np.arange(items.shape[0]) if rows is None else rows

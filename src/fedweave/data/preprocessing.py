@@ -31,10 +31,6 @@ class Preprocessing:
     of_bytes: bool = False
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored)
-
-    @classmethod
     def identity(cls, x: np.ndarray) -> Self:
         return cls(x.shape[1:], [0.0], [1.0], 0, x.dtype == np.uint8)
 
@@ -105,10 +101,6 @@ class TokenIds:
     def fit(cls, x: np.ndarray) -> Self:
         cls(_LARGEST_VOCABULARY)._check(x)
         return cls(int(x.max()) + 1)
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored)
 
     def __call__(self, x: np.ndarray, rows: np.ndarray | None = None) -> Tensor:
         self._check(ids := x if rows is None else x[rows])

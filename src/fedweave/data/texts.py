@@ -51,10 +51,6 @@ class TextEncoding:
         seen = np.flatnonzero(np.bincount(texts.codes[rows].ravel() - _NONE)[1:])
         return cls("".join(map(chr, seen)), None, len(seen) + 1)
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored)
-
     def __call__(self, texts: Texts, rows: np.ndarray | None = None) -> Tensor:
         codes = texts.codes if rows is None else texts.codes[rows]
         if self.characters is None:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedweave.core.measures import Measure
-from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, has
+from fedweave.report.findings import ALONE, IS_REFERENCE, POOLED, REFERENCES, Findings, has
 
 Figure = dict[str, Any]
 
@@ -38,7 +38,7 @@ class Charts:
     def curves(self, x: str, y: str, x_title: str, y_title: str, window: int = 1) -> Figure:
         """Means over seeds and over a `window` of rounds, with the references' final figures as levels."""
         findings, traces = self._findings, []
-        history = findings.history.filter(~pl.col("method").is_in(REFERENCES)).drop_nulls(y)
+        history = findings.history.filter(~IS_REFERENCE).drop_nulls(y)
         means = history.group_by("method", "round").agg(x=pl.col(x).mean(), y=pl.col(y).mean(), runs=pl.len())
         for method in findings.methods:
             own = means.filter(pl.col("method") == method).sort("round")

@@ -10,6 +10,7 @@ import polars as pl
 from fedweave.core.measures import Measure
 
 ALONE, POOLED = REFERENCES = "each alone", "all pooled"
+IS_REFERENCE = pl.col("method").is_in(REFERENCES)
 
 
 class Outcome(NamedTuple):

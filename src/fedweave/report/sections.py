@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from fedweave.core.measures import CLASS_COLUMN, Measure
 from fedweave.report.charts import FEW, Charts, Figure
-from fedweave.report.findings import ALONE, REFERENCES, Findings, has
+from fedweave.report.findings import ALONE, IS_REFERENCE, Findings, has
 from fedweave.report.verdict import Estimate, overview, standings
 
 _WORST_SHOWN, _MOST_ROWS, _STRETCHES = 10, 200, 12
@@ -56,7 +57,7 @@ def facts(findings: Findings) -> str:
     first = _first_run(findings)
     sizes, seeds = first["train_rows"].filter(first["train_rows"] > 0), findings.trials["seed"].n_unique()
     each = " to ".join(f"{size:,}" for size in sorted({int(size) for size in (sizes.min(), sizes.max()) if size}))  # type: ignore[arg-type]
-    rounds = findings.history.filter(~pl.col("method").is_in(REFERENCES))["round"].max() or 0
+    rounds = findings.history.filter(~IS_REFERENCE)["round"].max() or 0
     counts = f"{len(sizes):,} clients with {each} training rows each · {first['test_rows'].sum():,} test rows"
     return f"{counts} · {rounds:,} round{'s' * (rounds != 1)} · {seeds} seed{'s' * (seeds > 1)}"  # type: ignore[str-bytes-safe]
 
@@ -70,6 +71,10 @@ class Sections:
     def __init__(self, findings: Findings) -> None:
         self._findings, self._charts = findings, Charts(findings)
         self._seeds = findings.trials["seed"].n_unique()
+
+    @cached_property
+    def _ranking(self) -> pl.DataFrame:
+        return overview(self._findings).select("method")
 
     def __iter__(self) -> Iterator[Section]:
         findings = self._findings
@@ -107,8 +112,7 @@ class Sections:
 
     def _standings(self) -> Section:
         def chart(measure: Measure, column: str, title: str) -> Figure:
-            order = overview(self._findings).select("method")
-            table = order.join(standings(self._findings, measure, column), "method", maintain_order="left")
+            table = self._ranking.join(standings(self._findings, measure, column), "method", maintain_order="left")
             return self._charts.intervals(table, "mean", "margin", f"{measure.title}, {title}")
 
         text = "Means over seeds, with 95% intervals. " * (self._seeds > 1)
@@ -145,7 +149,7 @@ class Sections:
             values = keys.replace_strict(own[key], own[measure.name], default=None, return_dtype=pl.Float64)
             columns += [values.alias(method)] if len(own) else []
         wide = pl.DataFrame([keys.cast(pl.String).alias(""), *columns])
-        leader = next(name for name in overview(self._findings)["method"] if name in wide.columns)
+        leader = next(name for name in self._ranking["method"] if name in wide.columns)
         by = pl.nth(wide.columns.index(leader))
         return wide.sort(by, descending=measure.lower_is_better, nulls_last=True, maintain_order=True)
 
@@ -206,7 +210,7 @@ class Sections:
         return Section("Label mix", text, [{"": figure}])
 
     def _by_round(self, title: str, figure: tuple[str, str], text: str, otherwise: str) -> Section:
-        history, (column, axis) = self._findings.history.filter(~pl.col("method").is_in(REFERENCES)), figure
+        history, (column, axis) = self._findings.history.filter(~IS_REFERENCE), figure
         if not has(history, column) or (column == "staleness" and not history[column].max()):
             return Section(title, otherwise)
         window = 1 if column == "epsilon" else history["round"].n_unique() // _STRETCHES | 1
@@ -214,7 +218,7 @@ class Sections:
         return Section(title, text, [{"": self._charts.curves("round", column, "round", axis, window)}])
 
     def _cost(self) -> Section:
-        trials = self._findings.trials.filter(~pl.col("method").is_in(REFERENCES))
+        trials = self._findings.trials.filter(~IS_REFERENCE)
         figures = (
             pl.col("round", "trips", "virtual_time"),
             pl.col("bytes_sent") / 1e6,

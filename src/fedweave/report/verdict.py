@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fedweave.core.measures import ACCURACY, Measure
-from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, has
+from fedweave.report.findings import ALONE, IS_REFERENCE, POOLED, REFERENCES, Findings, has
 
 BEST, TIED, BEHIND, AHEAD, UNTESTED, FAILED = "best", "within noise", "behind", "ahead", "one seed", "failed"
 
@@ -83,6 +83,11 @@ def overview(findings: Findings) -> pl.DataFrame:
     return standings(findings, measure).join(worst, "method", maintain_order="left")
 
 
+def best_method(table: pl.DataFrame) -> str | None:
+    """Of the standings, if any finished."""
+    return next(iter(table.filter(verdict=BEST)["method"]), None)
+
+
 def conclusions(findings: Findings) -> list[str]:
     """The first sentence is the answer, unless a note must come before it."""
     return [*findings.notes, *(_judgement(findings) if findings.comparable else ())]
@@ -93,7 +98,7 @@ def _judgement(findings: Findings) -> list[str]:
         return ["No round was evaluated on test data, so there is nothing to judge by."]
     measure = findings.judged
     table = standings(findings, measure)
-    methods, leader = table.filter(~pl.col("method").is_in(REFERENCES)), table.row(0, named=True)
+    methods, leader = table.filter(~IS_REFERENCE), table.row(0, named=True)
     if leader["verdict"] != BEST:
         return ["No method finished.", *_failures(findings)]
     figure = Estimate(leader["mean"], leader["margin"])
@@ -120,7 +125,7 @@ def _against_others(methods: pl.DataFrame) -> Iterator[str]:
 
 
 def _for_the_worst(findings: Findings, measure: Measure) -> Iterator[str]:
-    table = standings(findings, measure, measure.worst).filter(~pl.col("method").is_in(REFERENCES))
+    table = standings(findings, measure, measure.worst).filter(~IS_REFERENCE)
     method, _, mean, margin, *_ = table.row(0)
     if len(table) == 1:
         yield f"The worst-served clients get {Estimate(mean, margin)}."
@@ -137,7 +142,7 @@ def _against_references(table: pl.DataFrame) -> Iterator[str]:
         (POOLED, BEHIND): ", which is worse. It may overfit, or need another rate: try early_stopping or tuning",
         (POOLED, AHEAD): ", which is what keeping the data apart costs",
     }
-    for method, _, mean, margin, _, _, verdict in table.filter(pl.col("method").is_in(REFERENCES)).iter_rows():
+    for method, _, mean, margin, _, _, verdict in table.filter(IS_REFERENCE).iter_rows():
         meaning = (
             f", within the noise of {table['method'][0]}" if verdict == TIED else meanings.get((method, verdict), "")
         )
@@ -149,7 +154,7 @@ def _caveats(findings: Findings) -> Iterator[str]:
     if (wanted := findings.measures[0]) not in (findings.judged, ACCURACY):
         yield f"No client has a value for {wanted.title}, so the methods are judged by {findings.judged.title} instead."
     yield from _failures(findings)
-    trials = findings.trials.filter(~pl.col("method").is_in(REFERENCES) & pl.col("error").is_null())
+    trials = findings.trials.filter(~IS_REFERENCE & pl.col("error").is_null())
     if has(trials, "trips"):
         work = trials.group_by("method", maintain_order=True).agg(pl.col("trips").mean()).sort("trips").rows()
         if work[-1][1] > _UNEQUAL_WORK * work[0][1]:

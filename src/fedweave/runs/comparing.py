@@ -13,7 +13,7 @@ from fedweave.data.dealing import deal
 from fedweave.data.sources import read_samples
 from fedweave.report.findings import REFERENCES, Findings
 from fedweave.report.page import FILE
-from fedweave.report.verdict import BEST, overview
+from fedweave.report.verdict import best_method, overview
 from fedweave.runs.experiment import Experiment
 from fedweave.runs.folder import CLIENTS, HISTORY, LABELS, RunFolder, require_unused
 from fedweave.runs.reading import with_settings
@@ -86,11 +86,10 @@ class Comparing:
         tables = {TRIALS: findings.trials.with_columns(pl.Series("folder", folders, pl.String))}
         tables |= {HISTORY: findings.history, CLIENTS: findings.clients, LABELS: findings.labels}
         tables |= {TUNED: findings.tables[TUNING]} if TUNING in findings.tables else {}
-        tables |= {"comparison.csv": overview(findings)}
+        tables["comparison.csv"] = ranked = overview(findings)
         for name, table in tables.items():
             self.folder.write_csv(name, table)
-        best = overview(findings).filter(verdict=BEST)["method"].first()
-        self.folder.write_summary(status, {"best": best}, findings.measures)
+        self.folder.write_summary(status, {"best": best_method(ranked)}, findings.measures)
         (report := report_of([self.folder.path])).save(self.folder.path / FILE)
         self.findings = report.findings
 

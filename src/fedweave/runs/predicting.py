@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedweave.core.batches import Inputs, each, forward, logits_of
+from fedweave.core.batches import Inputs, class_logits, each, forward, logits_of
 from fedweave.core.errors import blaming
 from fedweave.core.files import read_csv, read_json
 from fedweave.core.randomness import borrowed_globals
@@ -132,8 +132,7 @@ def _columns(output: Tensor, about: dict[str, Any], encoding: Any) -> pl.DataFra
         values = (Scale(**about["scale"]).undo(output) if about["scale"] else output).float().numpy()
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{at}" for at in range(values.shape[1])]
         return pl.DataFrame(values, names, orient="row").fill_nan(None)
-    output = torch.cat([torch.zeros_like(output), output], 1) if output.shape[1] == 1 else output
-    classes, chances = about["classes"], output.softmax(1)
+    classes, chances = about["classes"], class_logits(output).softmax(1)
     chance, best = (chances[:, : len(classes)] if classes else chances).max(1)
     named = best.tolist()  # token ids of a Dataset stay numbers
     if classes or isinstance(encoding, TextEncoding):

@@ -48,7 +48,7 @@ class Evaluation:
         classes: Sequence[object] = setup.classes or range(job.classes)
         self._by_class = [f"{CLASS_COLUMN}{name}" for name in list(classes)[: job.classes]]
         self._by_class *= len(self._by_class) <= _MOST_CLASS_COLUMNS
-        own = [column for each in self._measures for column in (each.name, each.worst, each.pooled)]
+        own = [column for each in self._measures for column in each.columns]
         self.columns = [*METRICS, *own, *self._by_class]
         self._check_metrics(job, own)
         self._unscorable: set[int] = set()

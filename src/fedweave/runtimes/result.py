@@ -50,7 +50,7 @@ class Result:
     @property
     def summary(self) -> dict[str, Any]:
         last, kept = self.history.row(-1, named=True) if len(self.history) else {}, self.figures
-        own = (name for each in self.measures[1:-1] for name in (each.name, each.worst, each.pooled))
+        own = (name for each in self.measures[1:-1] for name in each.columns)
         return {
             "round": self.round,
             **{name: kept.get(name) for name in (*METRICS, *own)},

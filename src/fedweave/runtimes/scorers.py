@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fedweave.core.batches import class_logits
 from fedweave.core.errors import unknown
 from fedweave.core.measures import spelling
 
@@ -39,11 +39,10 @@ class _AllAtOnce(Metric):
 
 
 def _class_scores(output: Tensor, target: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's log-odds, and the labels. A single output is the logit of class 1."""
+    """Each class's log-odds, and the labels."""
     if output.ndim > 2 or target.numel() != len(target) or (target != target.round()).any():
         raise ValueError("it needs one class label per row")
-    logits = output.reshape(len(output), -1)
-    logits = torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+    logits = class_logits(output.reshape(len(output), -1))
     scores = logits - logits.flip(1) if logits.shape[1] == 2 else logits.log_softmax(1)
     return scores.numpy(), target.flatten().long().numpy()
 

@@ -75,7 +75,8 @@ class Simulation:
             self.engine, self.model = self._engine.choice, job.model
             require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
         self._described = described(settings, method.model_copy(update={"schedule": self.schedule}), setup)
-        self._trip_bytes, self._checkpoints = trip_bytes(first, job.pipeline.upload), list[Checkpoints]()
+        self._trip_bytes = trip_bytes(first, job.pipeline.upload)
+        self._checkpoints: Checkpoints | None = None
         states = {purpose: states_by_client(job, purpose) for purpose in list(job.populations)[1:] if not validates}
         self._evaluations = {
             purpose: Evaluation(self._engine, job, purpose, setup, settings, partial(self._states, states.get(purpose)))
@@ -102,7 +103,7 @@ class Simulation:
             if len(progress.history) > settings.rounds:
                 raise ValueError(f"the run is already at round {len(progress.history):,}, past {settings.rounds:,}")
             self._go_on_from(progress)
-        self._checkpoints = [checkpoints]
+        self._checkpoints = checkpoints
 
     def run(self, on_round: Callbacks = None) -> None:
         callbacks = listed(on_round)
@@ -113,10 +114,10 @@ class Simulation:
                 self.history.append(row := self._round())
                 self._keep(row)
                 self._call(callbacks, row)
-                for checkpoints in self._checkpoints:
-                    checkpoints.offer(self._progress)
-        for checkpoints in self._checkpoints:
-            checkpoints.write(self._progress)
+                if self._checkpoints:
+                    self._checkpoints.offer(self._progress)
+        if self._checkpoints:
+            self._checkpoints.write(self._progress)
 
     @property
     def is_over(self) -> bool:

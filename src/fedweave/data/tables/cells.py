@@ -53,7 +53,8 @@ class Cells:
             return "number" if cells.dtype.is_numeric() else "date" if cells.dtype.is_temporal() else "category"
         cells = cells.drop_nulls()
         sample = self._known(cells.gather_every(max(len(cells) // _SAMPLE, 1)), _NO_NUMBER).drop_nulls()
-        if _readings(sample)[0].fill_null(_readings(sample)[1]).count() >= share * len(sample):
+        with_point, with_comma = _readings(sample)
+        if with_point.fill_null(with_comma).count() >= share * len(sample):
             return "number"
         return "date" if sample.str.contains(_DATE).sum() >= share * len(sample) else "category"
 

@@ -91,8 +91,8 @@ class TableEncoding:
         return cls(used)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(tuple(Column(**each | {"categories": tuple(each["categories"])}) for each in stored["columns"]))
+    def from_json(cls, columns: list[Any]) -> Self:
+        return cls(tuple(Column(**each | {"categories": tuple(each["categories"])}) for each in columns))
 
     @property
     def names(self) -> list[str]:

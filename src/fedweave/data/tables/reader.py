@@ -162,11 +162,13 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, label: str, groups
 
 def _identifies(sheet: Sheet, name: str) -> bool:
     """Running numbers do under any name. So do names like `id`, and some others if no file has a value twice."""
-    cells = sheet.cells[name].cast(pl.String)
-    first = cells.head(_MANY_VALUES).cast(pl.Int64, strict=False)
+    first = sheet.cells[name].head(_MANY_VALUES).cast(pl.String).cast(pl.Int64, strict=False)
     if len(first) > _FEW_CLASSES and (first.diff() == 1).sum() == len(first) - 1:
         return True
-    if not (_ID.fullmatch(name) or _NUMBERING.fullmatch(name)) or cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any():
+    if not (_ID.fullmatch(name) or _NUMBERING.fullmatch(name)):
+        return False
+    cells = sheet.cells[name].cast(pl.String)
+    if cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any():
         return False
     distinct = pl.DataFrame({"cell": cells, "file": sheet.file_of}).n_unique()
     return distinct == len(cells) or (bool(_ID.fullmatch(name)) and distinct > _FEW_CLASSES)

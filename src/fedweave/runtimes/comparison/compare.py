@@ -21,7 +21,7 @@ from fedweave.methods.method import Method
 from fedweave.methods.presets import named_methods
 from fedweave.report.findings import Findings
 from fedweave.report.page import FILE, Report
-from fedweave.report.verdict import BEST, conclusions, overview
+from fedweave.report.verdict import best_method, conclusions, overview
 from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.comparison.contest import TUNING, Contest, Rules, run_trial
 from fedweave.runtimes.result import Result
@@ -44,7 +44,7 @@ class Comparison:
     @property
     def best(self) -> str | None:
         """The method with the best mean, if any finished."""
-        return next(iter(self.table.filter(verdict=BEST)["method"]), None)
+        return best_method(self.table)
 
     @property
     def trials(self) -> pl.DataFrame:

@@ -91,7 +91,8 @@ class Contest:
             raise ValueError("a comparison needs test data")
         self._measures = measures_of(first)
         if rules.metric:
-            self._measures.sort(key=lambda each: each != chosen(str(rules.metric), measures_of(first)))
+            judged = chosen(rules.metric, self._measures)
+            self._measures.sort(key=lambda each: each != judged)
         possible = {ALONE: are_own(first.test, first.train), POOLED: not first.is_lazy}
         starts = {name: [method] for name, method in methods.items()}
         starts |= {
