@@ -98,6 +98,24 @@ def test_another_encoding_can_be_named():
     )
 
 
+@pytest.mark.parametrize("role", [{}, {"text": "odd"}, {"client": "odd"}, {"label": "odd", "task": "classification"}])
+@pytest.mark.parametrize(("cell", "kind"), [([1, 2], "List"), (b"\xff", "Binary")])
+def test_a_column_of_no_plain_values_is_named(cell, kind, role):
+    TABLE.with_columns(odd=pl.Series([cell] * len(TABLE))).write_parquet("t.parquet")
+    with pytest.raises(ValueError, match=f"the column 'odd' holds {kind}"):
+        load("t.parquet", **role)
+    assert_is_clean(load("t.parquet", ignore="odd"))
+
+
+@pytest.mark.parametrize("settings", [{}, {"categorical": "stay"}])
+def test_durations_count_as_days(settings):
+    days = pl.row_index() % 3 + 1
+    TABLE.with_columns(stay=pl.duration(days=days)).write_parquet("spans.parquet")
+    TABLE.with_columns(stay=days).write_parquet("days.parquet")
+    found, expected = (list(load(name, **settings).train.values()) for name in ("spans.parquet", "days.parquet"))
+    torch.testing.assert_close(found, expected)
+
+
 def test_parquet_and_excel():
     TABLE.with_columns(pl.col("smoker").cast(pl.Categorical), __index_level_0__=pl.row_index()).write_parquet(
         "t.parquet"

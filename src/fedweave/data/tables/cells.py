@@ -48,7 +48,7 @@ class Cells:
         """What at least this share of its cells are."""
         cells = self._sheet.cells[name]
         if cells.dtype.is_nested() or cells.dtype in (pl.Binary, pl.Object):
-            raise ValueError(f"the column {name!r} holds {cells.dtype}; leave it out with data.ignore")
+            raise _unreadable(cells)
         if cells.dtype != pl.String:
             return "number" if cells.dtype.is_numeric() else "date" if cells.dtype.is_temporal() else "category"
         cells = cells.drop_nulls()
@@ -65,7 +65,7 @@ class Cells:
         cells = self._sheet.cells[name]
         if cells.dtype.is_float() and (cells == cells.round()).all():  # whole numbers, once some were missing
             cells = cells.cast(pl.Int64, strict=False)
-        return self._known(cells.cast(pl.String), () if cells.dtype == pl.Enum else missing)
+        return self._known(as_text(cells), () if cells.dtype == pl.Enum else missing)
 
     def categories(self, name: str) -> pl.Series:
         cells = self.names(name)
@@ -156,6 +156,17 @@ class Cells:
 
     def _refusal(self, cells: pl.Series, at: int, problem: str) -> ValueError:
         return ValueError(f"{self._sheet.where(at)}: the column {cells.name!r} has {cells[int(at)]!r:.100}, {problem}")
+
+
+def as_text(cells: pl.Series) -> pl.Series:
+    try:
+        return cells.dt.to_string() if cells.dtype == pl.Duration else cells.cast(pl.String)
+    except pl.exceptions.PolarsError as error:
+        raise _unreadable(cells) from error
+
+
+def _unreadable(cells: pl.Series) -> ValueError:
+    return ValueError(f"the column {cells.name!r} holds {cells.dtype}; leave it out with data.ignore")
 
 
 def _readings(cells: pl.Series) -> list[pl.Series]:

@@ -14,7 +14,7 @@ from fedweave.data.images import Pictures, pictures_in
 from fedweave.data.names import categories_of, key_of, owners_of
 from fedweave.data.samples import Categories, Samples, Targets, make_samples, targets_of
 from fedweave.data.settings import DataSettings
-from fedweave.data.tables.cells import NO_NAME, Cells, Kind
+from fedweave.data.tables.cells import NO_NAME, Cells, Kind, as_text
 from fedweave.data.tables.encoding import Table
 from fedweave.data.tables.sheets import Sheet, read_sheets
 from fedweave.data.texts import labelled_texts, running_texts
@@ -55,7 +55,7 @@ def samples_in(sheet: Sheet, data: DataSettings, owner_of_file: Sequence[str] | 
 
 
 def texts_in(sheet: Sheet, name: str) -> list[str]:
-    return sheet.cells[sheet.column(name)].cast(pl.String).fill_null("").to_list()
+    return as_text(sheet.cells[sheet.column(name)]).fill_null("").to_list()
 
 
 def whole_column(sheet: Sheet, names: Sequence[str]) -> Any:
@@ -162,12 +162,12 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, label: str, groups
 
 def _identifies(sheet: Sheet, name: str) -> bool:
     """Running numbers do under any name. So do names like `id`, and some others if no file has a value twice."""
-    first = sheet.cells[name].head(_MANY_VALUES).cast(pl.String).cast(pl.Int64, strict=False)
+    first = as_text(sheet.cells[name].head(_MANY_VALUES)).cast(pl.Int64, strict=False)
     if len(first) > _FEW_CLASSES and (first.diff() == 1).sum() == len(first) - 1:
         return True
     if not (_ID.fullmatch(name) or _NUMBERING.fullmatch(name)):
         return False
-    cells = sheet.cells[name].cast(pl.String)
+    cells = as_text(sheet.cells[name])
     if cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any():
         return False
     distinct = pl.DataFrame({"cell": cells, "file": sheet.file_of}).n_unique()
