@@ -8,6 +8,7 @@ from pathlib import Path
 
 import asynchrony
 import own_data
+import privacy
 import psutil
 import rivals
 import rules
@@ -17,7 +18,7 @@ import targets
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "own-data", "targets"))
+    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "own-data", "privacy", "targets"))
     parser.add_argument("--workloads", nargs="+", choices=speed.ROUNDS, default=list(speed.ROUNDS))
     parser.add_argument("--repeats", type=int, default=3, help="runs per figure, of which the median is shown")
     parser.add_argument("--cores", type=int, default=2)
@@ -44,6 +45,8 @@ def main() -> None:
         rules.show(options.workloads, options.repeats)
     if options.only in (None, "own-data"):
         own_data.show(options.fashion.absolute(), options.repeats)
+    if options.only in (None, "privacy"):
+        privacy.show(options.fashion.absolute(), options.repeats)
     if options.only in (None, "targets"):
         targets.show(options.fashion.absolute(), options.repeats)
 

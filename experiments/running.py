@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ import fedweave as fw
 from fedweave.core.cores import available_cores
 from fedweave.runs.reading import read_experiment
 from fedweave.runs.run import materials
+from fedweave.runtimes.simulator import Simulation
 
 HERE = Path(__file__).resolve().parent
 SEEDS = (0, 1, 2)
@@ -26,19 +28,24 @@ _KEPT = Path("runs/studies")
 def history_of(file: str, settings: dict[str, Any]) -> pl.DataFrame:
     """Of the experiment in `file`, changed by settings with dotted keys. A run that diverges has a short one."""
     experiment = read_experiment(HERE / file, {"workers": 1} | settings)
-    kept = _KEPT / f"{hashlib.sha256(json.dumps(experiment.table()).encode()).hexdigest()[:16]}.parquet"
-    if not kept.exists():
-        print(file, settings, file=sys.stderr)
-        simulation = materials(experiment).simulation(experiment)
+    return kept(json.dumps(experiment.table()), lambda: materials(experiment).simulation(experiment))
+
+
+def kept(name: str, make: Callable[[], Simulation]) -> pl.DataFrame:
+    """The history of a run, which is made only if none of this name is on the disk."""
+    file = _KEPT / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.parquet"
+    if not file.exists():
+        print(f"running {file.stem}", file=sys.stderr)
+        simulation = make()
         try:
             with warnings.catch_warnings(action="ignore", category=fw.ClientWarning):
                 simulation.run()
         except fw.TrainingError as error:
             print(error, file=sys.stderr)
         _KEPT.mkdir(parents=True, exist_ok=True)
-        simulation.result().history.write_parquet(kept.with_suffix(".part"))
-        kept.with_suffix(".part").replace(kept)
-    return pl.read_parquet(kept)
+        simulation.result().history.write_parquet(draft := file.with_suffix(f".{os.getpid()}.part"))
+        draft.replace(file)
+    return pl.read_parquet(file)
 
 
 def on_all_cores(function: Callable[..., Any], arguments: Sequence[Iterable[Any]]) -> list[Any]:

@@ -10,7 +10,7 @@ from fedweave.core.settings import Part, Settings
 from fedweave.data.partitions import Partition
 from fedweave.data.settings import DataSettings
 from fedweave.models.architecture import Architecture
-from fedweave.runs.experiment import Compare, Experiment, LeaveOut
+from fedweave.runs.experiment import ClusterSettings, Compare, Experiment, LeaveOut, NetworkSettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 
@@ -28,6 +28,11 @@ _TABLES = {
     "[early_stopping]": fw.EarlyStopping,
     "[compare]": Compare,
     "[leave_out]": LeaveOut,
+    "[method.privacy]": fw.Privacy,
+    "[clusters.NAME]": ClusterSettings,
+    "[network]": NetworkSettings,
+    "[network.distillation]": fw.Distillation,
+    "[[network.outages]]": fw.Outage,
 }
 _FAMILIES = {
     "[partition]": Partition,

@@ -1,5 +1,6 @@
 """The names that `import fedweave as fw` gives."""
 
+from fedweave.clusters.settings import Distillation, Network, Outage
 from fedweave.core.drifting import Drifting
 from fedweave.core.errors import ClientWarning, TrainingError
 from fedweave.core.flat import Snapshot
@@ -18,9 +19,11 @@ from fedweave.data.preprocessing import Preprocessing
 from fedweave.data.rotation import Rotated
 from fedweave.engine.losses import token_loss
 from fedweave.methods.local.ditto import Ditto
+from fedweave.methods.local.dpsgd import DpSgd
 from fedweave.methods.local.fedbn import FedBn
 from fedweave.methods.local.fediir import FedIir
 from fedweave.methods.local.fedsr import FedSr
+from fedweave.methods.local.function import LocalFunction
 from fedweave.methods.local.optimizer import LocalTorch
 from fedweave.methods.local.sam import FedSam
 from fedweave.methods.local.scaffold import Scaffold
@@ -53,10 +56,15 @@ from fedweave.methods.stages.qfedavg import QFedAvg
 from fedweave.methods.stages.staleness_weights import StalenessWeights
 from fedweave.methods.stages.superquantile import Superquantile, superquantile
 from fedweave.models.catalogue import build_model
+from fedweave.privacy.guarantee import Guarantee
+from fedweave.privacy.settings import Privacy
 from fedweave.report.page import Report
 from fedweave.runs.predicting import predict
 from fedweave.runtimes.callbacks import Round, TensorBoard
 from fedweave.runtimes.clock import Clock, Late
+from fedweave.runtimes.clusters.cluster import Cluster
+from fedweave.runtimes.clusters.result import ClusterResult
+from fedweave.runtimes.clusters.simulate import simulate_clusters
 from fedweave.runtimes.comparison.compare import Comparison, compare
 from fedweave.runtimes.leave_out import Generalisation, leave_one_domain_out
 from fedweave.runtimes.result import Result
@@ -73,6 +81,8 @@ __all__ = [
     "ClientWarning",
     "Clip",
     "Clock",
+    "Cluster",
+    "ClusterResult",
     "Comparison",
     "ConFig",
     "Context",
@@ -80,7 +90,9 @@ __all__ = [
     "Craft",
     "Delayed",
     "Dirichlet",
+    "Distillation",
     "Ditto",
+    "DpSgd",
     "Drift",
     "Drifting",
     "EarlyStopping",
@@ -96,10 +108,12 @@ __all__ = [
     "Federation",
     "FirstOrder",
     "Generalisation",
+    "Guarantee",
     "Iid",
     "Inversion",
     "Late",
     "LazyClients",
+    "LocalFunction",
     "LocalProgram",
     "LocalSgd",
     "LocalTorch",
@@ -109,8 +123,11 @@ __all__ = [
     "Metric",
     "Mixtures",
     "Need",
+    "Network",
     "Omg",
+    "Outage",
     "Preprocessing",
+    "Privacy",
     "QFedAvg",
     "Report",
     "Result",
@@ -154,6 +171,7 @@ __all__ = [
     "predict",
     "preset",
     "simulate",
+    "simulate_clusters",
     "split_clients",
     "storable",
     "superquantile",

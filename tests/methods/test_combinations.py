@@ -14,7 +14,20 @@ ROOMY = [fw.Buffered(size=3, concurrency=5), fw.Tiers(cohort=3)]
 ALL_SCHEDULES = [*ROOMY, *(each for each in SCHEDULES if each.kind not in ("buffered", "tiers"))]
 RULES = [kind() for kind in built_in(fw.Rule)]
 STAGES = [kind(iterations=3, warm_iterations=1) if kind is fw.Inversion else kind() for kind in built_in(fw.Stage)]
-LOCALS = [kind(lr=0.01) if kind is fw.LocalTorch else kind() for kind in built_in(fw.LocalProgram)]
+
+
+def plain_step(model, work):
+    x, y = work.take(next(work.batches(None)))
+    F.cross_entropy(model(x), y).backward()
+    torch.optim.SGD(model.parameters(), 0.05).step()
+
+
+SETTINGS = {
+    fw.LocalTorch: {"lr": 0.01},
+    fw.LocalFunction: {"function": plain_step},
+    fw.DpSgd: {"noise_multiplier": 0.1, "delta": 1e-5, "reproducible": True, "batch_size": "full"},
+}
+LOCALS = [kind(**SETTINGS.get(kind, {})) for kind in built_in(fw.LocalProgram)]
 TRAIN = clients([20, 25, 30, 22, 19, 30])
 
 
@@ -32,8 +45,14 @@ def refusal(parts):
         "stablefdg",
         "fedsam",
         "torch",
+        "function",
+        "dp-sgd",
     }:
         return "inversion replays.*use the local program sgd"
+    if kinds >= {"fedga", "dp-sgd"}:
+        return "fedga reads exact losses"
+    if kinds >= {"qfedavg", "function"}:
+        return "set qfedavg's lipschitz"
     if kinds & {"median", "trimmed-mean"} and "async" in kinds:
         return "needs 3 updates in a step"
     if kinds & {"afl", "fedga"} and kinds & {"median", "trimmed-mean"}:

@@ -146,7 +146,7 @@ def test_a_client_option_replaces_the_files_partition_and_the_reverse(from_text)
         ("method.local.learning_rate=1", "'method.local.learning_rate'; did you mean 'method.local.lr'?"),
         ("method.rule.constraint=equality", "did you mean 'method.rule.constraints'?"),
         ("method.local.optimizer=adam", "it needs method.local.kind = torch"),
-        ("method.privacy.epsilon=1", "no privacy mechanism"),
+        ("method.privacy.epsilon=1", "needs clip and delta"),
         ("method=crafty", "unknown method 'crafty'; did you mean 'craft'?"),
         ("model=resnet2", "unknown model 'resnet2'; did you mean 'resnet20'?"),
         ("method.local.lr=-1", "method.local.lr should be greater than 0, but is -1"),

@@ -153,7 +153,7 @@ def test_a_checkpoint_is_private_locked_and_not_trusted_when_damaged(tmp_path):
     with claimed(tmp_path), pytest.raises(ValueError, match="in use by another process"):
         fw.simulate(**call)
     whole = (tmp_path / FILE).read_bytes()
-    weights = fw.load_state(whole)["progress"].server.model.weights.numpy().tobytes()
+    weights = fw.load_state(whole)["runs"][0].server.model.weights.numpy().tobytes()
     for damaged in (whole[:-9], whole.replace(weights, bytes(len(weights)))):
         (tmp_path / FILE).write_bytes(damaged)
         with pytest.raises(ValueError, match="is damaged"):

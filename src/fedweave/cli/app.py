@@ -221,12 +221,13 @@ def list_choices() -> None:
 
 
 def _carry_out(settings: "Experiment", folder: Path | None, resumes: bool) -> None:
+    from fedweave.cli.clustering import cluster_and_show
     from fedweave.cli.comparing import compare_and_show
     from fedweave.cli.leaving_out import leave_out_and_show
     from fedweave.cli.training import train_and_show
 
-    command = compare_and_show if settings.compare else leave_out_and_show if settings.leave_out else train_and_show
-    command(settings, folder, resumes)
+    studies = {"compare": compare_and_show, "leave_out": leave_out_and_show, "clusters": cluster_and_show}
+    next((show for key, show in studies.items() if getattr(settings, key)), train_and_show)(settings, folder, resumes)
 
 
 def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":

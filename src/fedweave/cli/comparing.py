@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import messages, printable, results, show_figures, tell
-from fedweave.cli.training import describe_data, resumable
+from fedweave.cli.training import describe_data, describe_model, resumable
 from fedweave.report.findings import Findings
 from fedweave.report.page import FILE
 from fedweave.report.sections import main_table
@@ -23,7 +23,8 @@ _MOST_COLUMNS = 5
 def compare_and_show(experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
     with short_warnings():
         study, numbers = Comparing(experiment, folder, resumes), count(1)
-        describe_data(study.experiment, study.data, study.contest.first.model)
+        describe_data(study.experiment, study.data)
+        tell("Model", describe_model(study.experiment, study.contest.first.model))
 
         def watch(trial: Trial) -> AbstractContextManager[Callback]:
             title = f"Run {next(numbers)}/{len(study.contest)}: {printable(trial.name)}, seed {trial.settings.seed}"

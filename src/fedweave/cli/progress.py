@@ -28,7 +28,9 @@ def progress(rounds: int, log_lines: int = _LOG_LINES, title: str = "Round") -> 
         task, latest = bar.add_task("", total=rounds, title=title), dict[str, float]()
 
         def advance(row: Round) -> None:
-            latest.update({name: row[name] for name in ("train_loss", "accuracy") if row.get(name) is not None})
+            latest.update(
+                {name: row[name] for name in ("train_loss", "accuracy", "epsilon") if row.get(name) is not None}
+            )
             figures = "  ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in latest.items())
             bar.update(task, completed=row["round"], description=figures)
             if bar.disable and log_lines and row["round"] % math.ceil(rounds / log_lines) == 0:

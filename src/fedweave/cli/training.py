@@ -53,27 +53,38 @@ def _resumption(run: Run) -> str:
     done, simulation = len(run.simulation.history), run.simulation
     if not simulation.is_over:
         return f"after round {done:,}" if done else "from the start, since no checkpoint was written yet"
-    advice = "; --rounds extends it" if done >= run.experiment.rounds and not simulation.stopped_early else ""
+    advice = (
+        "; --rounds extends it"
+        if done >= run.experiment.rounds and not (simulation.stopped_early or simulation.safeguards.depends_on_rounds)
+        else ""
+    )
     return f"the run had already ended after round {done:,}{advice}"
 
 
 def describe(run: Run) -> None:
     experiment, engine = run.experiment, run.simulation.engine
-    describe_data(experiment, run.data, run.simulation.model)
+    describe_data(experiment, run.data)
+    tell("Model", describe_model(experiment, run.simulation.model))
     if late := experiment.clock.late:
         holders = f"the {len(run.simulation.late):,} largest holders of class {late.label}"
         tell("Late", f"{holders} take {late.delay + 1:,} times as long")
-    changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
-    tell("Method", experiment.method.preset + changes)
+    tell("Method", describe_method(experiment))
+    if privacy := run.simulation.safeguards.guarantee():
+        tell("Privacy", privacy.mechanism())
     why = f", because {engine.reason}" if engine.path == "general" else ""
     tell("Engine", f"{engine.path} path on {run.simulation.workers} of this machine's cores{why}")
 
 
-def describe_data(experiment: Experiment, data: Federation, model: nn.Module) -> None:
+def describe_method(experiment: Experiment) -> str:
+    changes = "".join(f", {key} = {value}" for key, value in experiment.method.changes().items())
+    return experiment.method.preset + changes
+
+
+def describe_data(experiment: Experiment, data: Federation) -> None:
     sizes, tested = list(map(size_of, data.train.values())), sum(map(size_of, (data.test or {}).values()))
-    rows = f"{sum(sizes):,} training and {tested:,} test rows" + f" of shape {'x'.join(map(str, data.shape))}" * bool(
-        data.shape
-    )
+    private = experiment.data.private  # sizes then stay out of the log
+    rows = "rows" if private else f"{sum(sizes):,} training and {tested:,} test rows"
+    rows += f" of shape {'x'.join(map(str, data.shape))}" * bool(data.shape)
     split = (
         data.partition.kind if data.partition else f"by {experiment.data.client or experiment.data.domain or 'name'}"
     )
@@ -82,15 +93,18 @@ def describe_data(experiment: Experiment, data: Federation, model: nn.Module) ->
     each = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     tell("Data", f"{experiment.data.path}: {rows}, {data.aim}")
     held_out = f"; {len(data.test):,} others only test" if data.test and experiment.data.test_clients else ""
-    tell("Clients", f"{len(sizes):,} ({split}), with {each} training rows each{held_out}")
+    tell("Clients", f"{len(sizes):,} ({split}){f', with {each} training rows each' * (not private)}{held_out}")
     if experiment.drift:
         tell("Drift", f"{experiment.drift.rate:g} of each client's rows a round give way to {experiment.drift.path}")
+    if private and experiment.data.standardise is True and not experiment.data.public:
+        tell("Scaling", "fixed, since fitting it would tell of clients' rows; data.public gives rows to fit it to")
+
+
+def describe_model(experiment: Experiment, model: nn.Module) -> str:
     counts = [(values.numel(), values.requires_grad) for values in model.parameters()]
     total, trained = sum(count for count, _ in counts), sum(count for count, trains in counts if trains)
     assert experiment.model
-    tell(
-        "Model", f"{experiment.model.kind}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total)
-    )
+    return f"{experiment.model.kind}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total)
 
 
 def _conclude(run: Run) -> None:
@@ -131,6 +145,8 @@ def _conclude(run: Run) -> None:
         run.experiment.early_stopping
     )
     tell("Trained", f"{len(history):,} round{'s' * (len(history) > 1)} in {history['seconds'].sum():.1f} s{kept}")
+    if run.result.privacy:
+        tell("Privacy", run.result.privacy)
     tell("Saved", run.folder.path)
     tell("Report", run.folder.path / FILE)
 

@@ -27,6 +27,13 @@ class Held(NamedTuple):
     values: Tensor
 
 
+class Released(NamedTuple):
+    """All that a server learns of a step's updates where they are hidden."""
+
+    mean: Tensor
+    buffers: Mapping[str, Tensor]
+
+
 class Aggregator:
     def __init__(
         self,
@@ -44,15 +51,35 @@ class Aggregator:
         self, batch: Sequence[Held], model: Snapshot, version: int, parts: Mapping[str, Any], in_use: Container[int]
     ) -> tuple[Snapshot, dict[str, Any], dict[str, float]]:
         """The next model, the parts' next states, and figures for the history."""
-        pipeline, parts = self._pipeline, dict(parts)
+        pipeline = self._pipeline
         tasks, reports = [task for held in batch for task in held.tasks], [r for held in batch for r in held.reports]
         starts, versions = [task.start for task in tasks], [task.version for task in tasks]
         sizes = [report.rows for report in reports]
         context = Context(model, starts, version, versions, sizes, in_use, self._seed, self._replay)
         sent = updates = self._updates(tasks, reports, [held.values for held in batch], context)
-        figures = {"train_loss": float(np.dot(updates.weights.numpy(), [report.loss for report in reports]))}
+        loss = float(np.dot(updates.weights.numpy(), [report.loss for report in reports]))
+        figures = {} if pipeline.is_differential else {"train_loss": loss}
         if pipeline.screens:
             updates = updates.replace(weights=updates.weights.numpy() * np.array([task.factor for task in tasks]))
+        weights, parts, notes = self._step(updates, model, version, parts)
+        if pipeline.measures_conflict:
+            figures |= conflict(sent, model.weights - weights, list(self._layers))
+        return Snapshot(weights, _mean_buffers(model, tasks, reports)), parts, with_notes(figures, notes)
+
+    def apply_released(
+        self, released: Released, model: Snapshot, version: int, parts: Mapping[str, Any]
+    ) -> tuple[Snapshot, dict[str, Any], dict[str, float]]:
+        """The parts get the mean as the one fresh row of a batch, so that whatever they do keeps its privacy."""
+        context = Context(model, [model], version, [version], [1], seed=self._seed)
+        groups, course = list(self._layers.values()), self._course(version)
+        updates = Updates(released.mean[None], groups=groups, course=course, context=context)
+        weights, parts, notes = self._step(updates, model, version, parts)
+        return Snapshot(weights, released.buffers), parts, notes
+
+    def _step(
+        self, updates: Updates, model: Snapshot, version: int, parts: Mapping[str, Any]
+    ) -> tuple[Tensor, dict[str, Any], dict[str, float]]:
+        pipeline, parts = self._pipeline, dict(parts)
         for at, stage in enumerate(pipeline.stages):
             if not isinstance(stage, Screen):
                 result = stage(updates, parts.get(f"stage {at}"))
@@ -71,22 +98,23 @@ class Aggregator:
             )
         for at, stage in enumerate(pipeline.stages):
             parts[f"stage {at}"] = stage.after_step(model.weights, weights, parts.get(f"stage {at}"))
-        if pipeline.measures_conflict:
-            figures |= conflict(sent, model.weights - weights, list(self._layers))
-        return Snapshot(weights, _mean_buffers(model, tasks, reports)), parts, with_notes(figures, updates.notes)
+        return weights, parts, updates.notes
+
+    def _course(self, version: int) -> Course:
+        progress = min(version / self._rounds, 1.0) if self._rounds else 0.0
+        return Course(self._population, progress, self._pipeline.local.rate_at(version))
 
     def _updates(self, tasks: list[Task], reports: list[Report], values: list[Tensor], context: Context) -> Updates:
         pipeline, version = self._pipeline, context.version
         weights = [pipeline.schedule.weight(report.rows) for report in reports]
         measured = [task.answer for task in tasks if task.answer] if pipeline.needs(Need.LOSSES) else reports
-        progress = min(version / self._rounds, 1.0) if self._rounds else 0.0
         columns: dict[str, Any] = {
             "groups": list(self._layers.values()),
             "clients": [task.client for task in tasks],
             "staleness": [task.staleness for task in tasks],
             "losses": [each.loss for each in measured],
             "validation": [report.validation for report in reports] if pipeline.held_out else None,
-            "course": Course(self._population, progress, pipeline.local.rate_at(version)),
+            "course": self._course(version),
             "steps": [report.steps for report in reports],
             "effective_steps": [report.effective_steps for report in reports],
             "context": context,

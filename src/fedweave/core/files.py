@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,3 +87,32 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+class Journal:
+    """Lines of JSON that are on the disk once `append` returns. Only the file's owner can read them."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def entries(self) -> list[Any]:
+        """Call it before `append`. It cuts off a last line that a crash left unfinished, on which nobody has acted."""
+        content = self._path.read_bytes() if self._path.exists() else b""
+        *lines, unfinished = content.split(b"\n")
+        try:
+            entries = list(map(json.loads, lines))
+        except ValueError as error:
+            raise ValueError(f"{self._path} is damaged: {error}") from error
+        if unfinished:
+            os.truncate(self._path, len(content) - len(unfinished))
+        return entries
+
+    def append(self, entry: Any) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._path, "ab", opener=partial(os.open, mode=0o600)) as file:
+                file.write(json.dumps(entry).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise OSError(f"cannot write {self._path}: {error.strerror or error}") from error

@@ -24,6 +24,9 @@ class LocalProgram(Part):
     noun = "local program"
     reads_values: ClassVar[bool] = False
     """Whether its steps depend on the values in its vectors, so that they cannot be unrolled."""
+    runs_model: ClassVar[bool] = False
+    """Whether it uses `work.module`, which takes the general engine path."""
+    protects_records: ClassVar[bool] = False
     vectors_per_client: ClassVar[int] = 0
     """How many copies of the model's weights a client's state holds, for the check of memory."""
 
@@ -56,6 +59,10 @@ class LocalProgram(Part):
     def answer(self, work: Workspace, model: nn.Module) -> Tensor | None:
         """What the client tells `gather` before anyone trains. It needs a synchronous schedule."""
         return None
+
+    def reported_loss(self, work: Workspace) -> float:
+        """What parts that ask for a client's loss get in place of the exact one. Define it only with `runs_model`."""
+        raise NotImplementedError
 
     def gather(self, shared: "Shared", state: Any) -> Any:
         """On the server: its next state, given the clients' answers or, at a step, their `work.extra`."""

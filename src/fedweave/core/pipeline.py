@@ -22,6 +22,10 @@ class Pipeline:
     server: ServerOptimizer
     upload: Upload | None = None
     measures_conflict: bool = False
+    hides_updates: bool = False
+    """Whether the server gets only a `Released` mean, and nothing of single clients."""
+    is_differential: bool = False
+    """Whether noise must cover all that reaches the model. Buffers then stay frozen."""
 
     def __post_init__(self) -> None:
         schedule, local = self.schedule, self.local

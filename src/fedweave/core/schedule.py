@@ -30,7 +30,9 @@ class Roster:
     buffered: Mapping[int, Task]
     """Tasks that have arrived and wait for a step, in order of arrival."""
     busy: Mapping[int, int]
-    """For each client that has tasks in flight or buffered, how many."""
+    """For each client that has tasks in flight or buffered, how many. One with no turns left is always here."""
+    turns_left: np.ndarray | None = None
+    """For every client, where a privacy budget limits them."""
 
     def random(self) -> np.random.Generator:
         """A generator for choosing the next tasks."""
@@ -54,6 +56,11 @@ class Schedule(Part):
         return None
 
     @property
+    def fewest_updates(self) -> int:
+        """That one step can do with, once it is fitted."""
+        return 1
+
+    @property
     def versions_in_use(self) -> int:
         """About how many models its tasks start from at any time, once it is fitted."""
         return 1
@@ -61,6 +68,10 @@ class Schedule(Part):
     def fitted(self, has_data: np.ndarray) -> Self:
         """These settings with their defaults worked out for a population. Raises if they do not fit it."""
         return self
+
+    def turns_needed(self, rounds: int, clients: int) -> int:
+        """The lowest cap on each client's turns with which it is sure to last these rounds."""
+        return rounds
 
     @abstractmethod
     def select(self, roster: Roster, state: Any) -> tuple[list[int], Any]:
@@ -73,6 +84,10 @@ class Schedule(Part):
     def batch(self, roster: Roster, state: Any) -> list[Task]:
         """Once `ready`, the buffered tasks that the step takes."""
         return list(roster.buffered.values())
+
+    def surplus(self, roster: Roster, state: Any) -> list[Task]:
+        """After an arrival, the buffered tasks to discard."""
+        return []
 
     def delay(self, client: int, state: Any) -> int:
         """The steps for which this client's update is held back, whatever the clock says."""

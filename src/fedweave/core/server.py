@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedweave.core.aggregation import Aggregator, Held
+from fedweave.core.aggregation import Aggregator, Held, Released
 from fedweave.core.exchange import gather, screen
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Task
@@ -74,6 +74,8 @@ class Server:
 
     Where the pipeline `asks`, the answers of `unasked` tasks go to `hear` first. Once the server is ready and none
     is unasked, `brief` decides who trains and with what.
+
+    Where the pipeline `hides_updates`, deliveries hold no values, and `step` is given the mean of the `batch`.
     """
 
     def __init__(
@@ -86,8 +88,9 @@ class Server:
         slowness: np.ndarray | None = None,
         replay: Replay | None = None,
         rounds: int | None = None,
+        turns_left: np.ndarray | None = None,
     ) -> None:
-        """`start` is the first model, or the state after a step."""
+        """`start` is the first model, or the state after a step. The caller keeps `turns_left` up to date."""
         self.state = state = start if isinstance(start, ServerState) else ServerState(start)
         self._pipeline, self._schedule = pipeline, pipeline.schedule
         self._has_data, self._seed = has_data, seed
@@ -95,7 +98,9 @@ class Server:
         self._busy, self._versions = Counter(task.client for task in tasks), Counter(task.version for task in tasks)
         slowness = np.ones(len(has_data)) if slowness is None else slowness
         position = state.version, state.dispatched, state.in_flight, state.buffered, self._busy
-        self._roster = Roster(np.flatnonzero(has_data), slowness, seed, *position)
+        self._roster = Roster(np.flatnonzero(has_data), slowness, seed, *position, turns_left)
+        if turns_left is not None:
+            self._busy |= Counter(np.flatnonzero(has_data & (turns_left <= 0)).tolist())
         self._aggregator = Aggregator(pipeline, layers, seed, replay, self._roster.clients, rounds)
         self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
         self._open = False
@@ -107,15 +112,20 @@ class Server:
         return self._open and self._schedule.ready(self._roster, self.state.parts.get("schedule"))
 
     @property
+    def batch(self) -> list[Task]:
+        """Once `ready`, the tasks of the next step."""
+        return self._schedule.batch(self._roster, self.state.parts.get("schedule"))
+
+    @property
     def awaited(self) -> list[Task]:
         """Once `ready`, the tasks of the next step whose updates have yet to be received."""
         received = self._received()
-        return _in_order(task for task in self._batch() if task.number not in received and task.factor != 0)
+        return _in_order(task for task in self.batch if task.number not in received and task.factor != 0)
 
     @property
     def unasked(self) -> list[Task]:
         """Once `ready`, the tasks of the next step whose answers have yet to be heard."""
-        return _in_order(task for task in self._batch() if task.answer is None) if self._pipeline.asks else []
+        return _in_order(task for task in self.batch if task.answer is None) if self._pipeline.asks else []
 
     def dispatch(self) -> list[Task]:
         """The tasks to start now."""
@@ -131,16 +141,28 @@ class Server:
         state.uploads += 1
         # A simulated client trains only now, and may have had another turn since this one was dispatched.
         task.staleness, task.state = state.version - task.version, state.clients.get(task.client)
-        if not self._schedule.admits(task.staleness):
+        if not self._schedule.admits(task.staleness) or self._is_retired(task.client):
             self._discard(task)
             return False
         state.buffered[number] = task
-        return True
+        for surplus in self._schedule.surplus(self._roster, state.parts.get("schedule")):
+            state.held = [held for held in state.held if held.tasks[0] is not surplus]
+            self._discard(state.buffered.pop(surplus.number))
+        return number in state.buffered
 
     def lose(self, number: int) -> None:
         """A task has ended with nothing: its client dropped out, or ran out of time."""
         self._release(self._end(number))
         self._lost += 1
+
+    def lose_all(self) -> None:
+        """Between two steps, as when the server crashes: no task that is under way will ever be used."""
+        state = self.state
+        state.in_flight |= state.buffered
+        state.buffered.clear()
+        state.held = []
+        for number in list(state.in_flight):
+            self.lose(number)
 
     def hear(self, answers: Sequence[Answer]) -> list[Failure]:
         """Take arrived tasks' answers."""
@@ -159,7 +181,7 @@ class Server:
 
     def brief(self) -> None:
         """Act on the answers that have been heard since the last call."""
-        state, cohort = self.state, _in_order(self._batch()) if self._pipeline.asks else []
+        state, cohort = self.state, _in_order(self.batch) if self._pipeline.asks else []
         if not (new := [task for task in cohort if task.factor is None]):
             return
         screen(self._pipeline, cohort)
@@ -186,19 +208,27 @@ class Server:
                 state.clients[task.client] = report.state
         if failures and self._pipeline.keeps_rows:
             held = held._replace(values=held.values[torch.tensor([each.failure is None for each in delivery.reports])])
-        if held.tasks:
+        if self._pipeline.hides_updates:  # apart, so that any one can still be discarded
+            state.held += [Held([task], [each], held.values) for task, each in zip(*held[:2], strict=True)]
+        elif held.tasks:
             state.held.append(held)
         return failures
 
-    def step(self) -> Step:
+    def step(self, released: Released | None = None) -> Step:
         """Apply the schedule's batch. With none, the round passes and the model stays."""
-        state, batch = self.state, self._batch()
+        state, batch = self.state, self.batch
         numbers = {task.number for task in batch if task.factor != 0}
         taken = [held for held in state.held if held.tasks[0].number in numbers]
         tasks, figures = [task for held in taken for task in held.tasks], dict[str, float]()
         if {task.number for task in tasks} != numbers:
             raise ValueError("the step's updates must all have been received, and apart from those of other steps")
-        if tasks:
+        if released:
+            state.model, state.parts, figures = self._aggregator.apply_released(
+                released, state.model, state.version, state.parts
+            )
+        elif self._pipeline.hides_updates:
+            tasks = []
+        elif tasks:
             state.model, state.parts, figures = self._aggregator.apply(
                 taken, state.model, state.version, state.parts, self._versions
             )
@@ -218,9 +248,6 @@ class Server:
 
     def _received(self) -> set[int]:
         return {task.number for held in self.state.held for task in held.tasks}
-
-    def _batch(self) -> list[Task]:
-        return self._schedule.batch(self._roster, self.state.parts.get("schedule"))
 
     def _start(self, client: int) -> Task:
         state, number = self.state, self.state.dispatched
@@ -265,6 +292,11 @@ class Server:
         for counts, key in ((self._busy, task.client), (self._versions, task.version)):
             if left := counts.pop(key) - 1:
                 counts[key] = left
+        if self._is_retired(task.client):
+            self._busy[task.client] = max(self._busy[task.client], 1)
+
+    def _is_retired(self, client: int) -> bool:
+        return self._roster.turns_left is not None and self._roster.turns_left.item(client) <= 0
 
     def _check(self, delivery: Delivery) -> None:
         numbers = [report.number for report in delivery.reports]
@@ -272,7 +304,7 @@ class Server:
             raise ValueError(f"tasks {numbers} include one that has not arrived or is already delivered")
         size = len(self.state.model.weights)
         expected = (len(numbers), size) if self._pipeline.keeps_rows else (size,)
-        if delivery.values.shape != expected:
+        if delivery.values.shape != expected and not self._pipeline.hides_updates:
             raise ValueError(f"expected updates of shape {expected}, not {tuple(delivery.values.shape)}")
 
 

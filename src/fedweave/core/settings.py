@@ -58,7 +58,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Settings):
         return value.table()
     if isinstance(value, Mapping):
-        return {str(key): item for key, item in value.items()}
+        return {str(key): item.table() if isinstance(item, Settings) else item for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -1,12 +1,12 @@
 """What a local program works with: a few operations on flat vectors, which every engine path provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NewType
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedweave.core.flat import FlatView
 
@@ -38,6 +38,8 @@ class Workspace(ABC):
     weights = Vector(1)
     """The weights being trained, at first equal to `start`."""
     client: int
+    size: int
+    """The client's training rows."""
     version: int
     """The server's steps before this turn."""
     steps: int
@@ -46,6 +48,8 @@ class Workspace(ABC):
     """A program sets this where its steps do not each count as one of plain SGD."""
     view: FlatView
     """Where each parameter lies in a vector."""
+    loss_function: Callable[[Any, Tensor], Tensor]
+    """The run's."""
     brief: Tensor | None
     """What the program's `brief` sent to this client. Read-only."""
     extra: Tensor | None
@@ -54,6 +58,14 @@ class Workspace(ABC):
     @abstractmethod
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
         """The client's rows, shuffled anew for each epoch. A size of `None` takes all rows at once."""
+
+    def batch_of(self, rows: np.ndarray) -> Batch:
+        """These of the client's rows, as one step's batch."""
+        raise NotImplementedError
+
+    def module(self) -> AbstractContextManager[nn.Module]:
+        """The model, in training mode, whose parameters are `weights`. It needs the program's `runs_model`."""
+        raise ValueError("a local program that uses work.module must set runs_model = True")
 
     @abstractmethod
     def zeros(self) -> Vector:
@@ -108,9 +120,8 @@ class Workspace(ABC):
     def take(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The batch's inputs and targets."""
 
-    @abstractmethod
     def loss(self, output: Any, target: Tensor) -> Tensor:
-        """The run's loss function."""
+        return self.loss_function(output, target)
 
     @abstractmethod
     def reached(self) -> list[bool]:

@@ -1,5 +1,6 @@
 """Giving every row to a client."""
 
+import math
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class Owned(NamedTuple):
     domains: dict[int | str, int | str] | None
     """By client."""
     partition: Partition | None
+    public: np.ndarray
+    """The places in `x` of rows that are set aside."""
 
 
 def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed: int) -> Owned:
@@ -37,13 +40,18 @@ def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed
         partition, domains = (partition or Dirichlet()).fitted(x.shape[0]), None
         owners = Categories(partition(targets.labels.codes, generator(seed, "partition")), partition.names)
         x = partition.as_held(x, owners.codes)
+    public = np.empty(0, np.int64)
+    if isinstance(data.public, float):
+        public = np.sort(generator(seed, "public").permutation(x.shape[0])[: math.ceil(data.public * x.shape[0])])
+        owners = owners._replace(codes=owners.codes.copy())
+        owners.codes[public] = -1
     sizes = np.bincount(owners.codes[owners.codes >= 0], minlength=len(owners.names))
     if not (large := sizes >= data.min_rows).any():
         raise ValueError(f"data.min_rows is {data.min_rows:,}, but the largest client has {sizes.max():,} rows")
     places = np.flatnonzero((owners.codes >= 0) & large[owners.codes])
     owners = Categories((large.cumsum() - 1)[owners.codes[places]], list(compress(owners.names, large)))
     by_client = domains and _by_client(owners, domains._replace(codes=domains.codes[places]))
-    return Owned(x, places, targets.only(places), owners, by_client, partition)
+    return Owned(x, places, targets.only(places), owners, by_client, partition, public)
 
 
 def _within_domains(labels: np.ndarray, domains: Categories, partition: Partition, seed: int) -> Categories:

@@ -40,6 +40,18 @@ def fit_encoding(x: Any, trained: np.ndarray, data: DataSettings, sequences: boo
     return Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
 
 
+def fixed_encoding(x: Any, data: DataSettings, sequences: bool) -> Encoding:
+    """From the data's form alone, so that it tells nothing of any row."""
+    if isinstance(x, Table) and data.standardise != "imagenet":
+        return TableEncoding.fixed(x, data.standardise)
+    if isinstance(x, Texts) and not x.tokenizer:
+        return TextEncoding.latin()
+    is_plain = not isinstance(x, Items | Texts) and data.standardise != "imagenet"
+    if is_plain and not (sequences and len(x.shape) == 2 and x.dtype.kind in "iu"):
+        return Preprocessing.fixed(x) if data.standardise else Preprocessing.identity(x)
+    return fit_encoding(x, np.arange(0), data, sequences)  # the others read no rows
+
+
 def encoding_to_json(encoding: Encoding) -> dict[str, Any]:
     return {"inputs": encoding.form, "preprocessing": asdict(encoding)}
 
@@ -56,7 +68,17 @@ class Scale:
     deviation: list[float]
 
     @classmethod
-    def fit(cls, values: np.ndarray) -> Self:
+    def of(cls, values: np.ndarray, data: DataSettings) -> Self:
+        if data.label_range:
+            (low, high), outputs = data.label_range, values.shape[1]
+            if low >= high:
+                raise ValueError(f"data.label_range must run from low to high, not from {low:g} to {high:g}")
+            return cls([(low + high) / 2] * outputs, [(high - low) / 4] * outputs)
+        if data.private:
+            raise ValueError(
+                "the amounts to predict cannot be scaled by private rows; say about where they lie, as in "
+                "data.label_range = [0, 100], or set data.standardise = false"
+            )
         return cls(values.mean(0).tolist(), usable_deviation(values.mean(0), values.std(0)).tolist())
 
     def apply(self, values: np.ndarray) -> np.ndarray:

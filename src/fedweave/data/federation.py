@@ -1,21 +1,23 @@
 """Rows, split over clients and into training and test data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.batches import Inputs
 from fedweave.core.drifting import Drifting
 from fedweave.core.errors import position
 from fedweave.core.randomness import generator
 from fedweave.data.dealing import Owned, deal
 from fedweave.data.drift import Drift
-from fedweave.data.encodings import Encoded, Encoding, Scale, fit_encoding
+from fedweave.data.encodings import Encoded, Encoding, Scale, fit_encoding, fixed_encoding
 from fedweave.data.images import Pictures
+from fedweave.data.inputs import read_new_rows
 from fedweave.data.own import Items, read_own
 from fedweave.data.partitions import Partition, random_ranks
 from fedweave.data.preprocessing import Preprocessing
@@ -26,6 +28,10 @@ from fedweave.data.texts import TextEncoding
 
 Rows = tuple[Tensor, Tensor] | Drifting | Encoded
 Pairs = dict[int | str, Rows]
+
+
+class Fitted(dict[int | str, Rows]):
+    """Clients whose preprocessing tells of their rows, which differential privacy therefore refuses."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +57,8 @@ class Federation:
     """With its defaults worked out, or `None` where the data names its clients."""
     unseen: Rows | None = None
     """The rows of a domain that was left out."""
+    public: Inputs | None = None
+    """The inputs of rows that are no client's."""
 
     @property
     def vocabulary(self) -> int | None:
@@ -71,6 +79,14 @@ class Federation:
     @property
     def aim(self) -> str:
         return f"{len(self.classes):,} classes" if self.classes else self.task
+
+    def only(self, clients: Container[int | str]) -> Self:
+        """With the same preprocessing and classes, as for one cluster."""
+        train, test = (
+            type(part)({name: rows for name, rows in part.items() if name in clients})
+            for part in (self.train, self.test or {})
+        )
+        return replace(self, train=train, test=test or None)
 
     def __repr__(self) -> str:
         return f"Federation({len(self.train)} clients, rows of shape {self.shape}, {self.aim})"
@@ -138,7 +154,7 @@ def federate(
     left_out: int | str | None = None,
 ) -> Federation:
     """The client `left_out` neither trains nor tests, and has no part in the preprocessing."""
-    x, places, targets, owners, domains, partition = rows
+    x, places, targets, owners, domains, partition, public = rows
     sizes = np.bincount(owners.codes)
     tested = _test_rows(sizes, owners.names, data, seed)
     ranks = random_ranks(owners.codes, generator(seed, "test split"))
@@ -148,10 +164,13 @@ def federate(
     is_test = ranks < tested[owners.codes]
     order, counts = np.lexsort((ranks, owners.codes, is_test)), np.concatenate([sizes - tested, tested]).tolist()
 
-    encoding, scale = fit_encoding(x, places[~is_test], data, sequences), None
-    if targets.task == "regression" and targets.values is not None and data.standardise and not isinstance(x, Items):
-        scale = Scale.fit(targets.values[~is_test])
+    encoding, public_inputs = _encoding(x, places[~is_test], public, data, sequences, targets.task)
+    scale, is_given = None, isinstance(x, Items)
+    if targets.task == "regression" and targets.values is not None and data.standardise and not is_given:
+        scale = Scale.of(targets.values[~is_test], data)
         targets = targets._replace(values=scale.apply(targets.values))
+    else:
+        data.refuse("no amounts are scaled here", "label_range")
     targets = targets.only(order)
     pairs, shape = _encoded(x, places[order], targets, encoding, counts)
     if drift:
@@ -167,7 +186,24 @@ def federate(
     classes = targets.labels.names if task == "classification" else ()
     outputs = len(classes) or encoding.vocabulary or 0
     outputs = targets.values.shape[1] if task == "regression" and targets.values is not None else outputs
-    return Federation(train, test or None, task, classes, shape, outputs, encoding, scale, domains, partition, unseen)
+    is_fitted = (scale and not data.label_range) or not (data.private or data.public or is_given)
+    facts = task, classes, shape, outputs, encoding, scale, domains, partition, unseen, public_inputs
+    return Federation(Fitted(train) if is_fitted else train, test or None, *facts)
+
+
+def _encoding(
+    x: Any, trained: np.ndarray, public: np.ndarray, data: DataSettings, sequences: bool, task: Task
+) -> tuple[Encoding, Inputs | None]:
+    """And the public rows as inputs. Where there are any, it is fitted to those alone."""
+    if not data.public:
+        return fixed_encoding(x, data, sequences) if data.private else fit_encoding(x, trained, data, sequences), None
+    if isinstance(data.public, str):
+        form, file = fixed_encoding(x, data, sequences), data.model_copy(update={"path": data.public})
+        x = read_new_rows(file, form, "classification", ()).x
+        public = np.arange(x.shape[0])
+    encoding: Any = fit_encoding(x, public, data, sequences)
+    shifts = isinstance(encoding, TextEncoding) and task == "next-token"
+    return encoding, encoding.shifted(x, public)[0] if shifts else encoding(x, public)
 
 
 def _encoded(

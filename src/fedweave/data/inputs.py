@@ -128,7 +128,7 @@ def _table(sheet: Sheet, data: DataSettings, encoding: TableEncoding, names: lis
     cells, columns = Cells(sheet, data), []
     for name, column in zip(names, encoding.columns, strict=True):
         columns.append(values := cells.read(name, column.kind).alias(column.name))
-        if column.kind == "category" and len(new := (~values.is_in(column.categories)).arg_true()):
+        if column.categories and len(new := (~values.is_in(column.categories)).arg_true()):
             example = f"{values[new[0]]!r} in {sheet.where(new[0])}"
             warnings.warn(
                 f"the column {name!r} has categories that the model does not know, in {len(new):,} rows: {example}",

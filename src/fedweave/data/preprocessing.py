@@ -14,6 +14,7 @@ from fedweave.core.memory import require_memory
 _BLOCK_VALUES = 1 << 17  # a float64 block stays in cache
 _CHANNELS = (1, 2, 3, 4)
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_USUAL_BYTE = 85.0
 _LARGEST_VOCABULARY = 1_000_000
 _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get from rounding alone
 
@@ -33,6 +34,11 @@ class Preprocessing:
     @classmethod
     def identity(cls, x: np.ndarray) -> Self:
         return cls(x.shape[1:], [0.0], [1.0], 0, x.dtype == np.uint8)
+
+    @classmethod
+    def fixed(cls, x: np.ndarray) -> Self:
+        """Bytes are scaled as for a usual picture. Of other numbers nothing is known."""
+        return cls(x.shape[1:], [_USUAL_BYTE], [_USUAL_BYTE], 0, True) if x.dtype == np.uint8 else cls.identity(x)
 
     @classmethod
     def imagenet(cls, x: np.ndarray) -> Self:

@@ -38,6 +38,17 @@ class DataSettings(Settings):
     standardise: bool | Literal["imagenet"] = Field(
         default=True, description="Scale the features to mean 0 and deviation 1, or images as for ImageNet's models."
     )
+    private: bool = Field(
+        default=False, description="Fit no preprocessing to clients' rows. Differential privacy turns it on."
+    )
+    public: Annotated[float, Field(gt=0, lt=1)] | str | None = Field(
+        default=None,
+        description="Rows of no client, to fit the preprocessing to and distil on: a file, or a share to set aside.",
+    )
+    label_range: tuple[float, float] | None = Field(
+        default=None,
+        description="In regression, the usual lowest and highest amount, to scale by in place of the rows.",
+    )
     ignore: tuple[str, ...] | None = Field(default=None, description="Columns not to learn from.")
     categorical: tuple[str, ...] | None = Field(default=None, description="Columns whose numbers are only codes.")
     missing: tuple[str, ...] | None = Field(

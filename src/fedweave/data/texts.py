@@ -45,6 +45,11 @@ class TextEncoding:
     vocabulary: int
 
     @classmethod
+    def latin(cls) -> Self:
+        """The first 256 characters of Unicode."""
+        return cls("".join(map(chr, range(256))), None, 257)
+
+    @classmethod
     def fit(cls, texts: Texts, rows: np.ndarray) -> Self:
         if texts.tokenizer:
             return cls(None, texts.tokenizer, _tokenizer(texts.tokenizer).get_vocab_size())

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedweave.core.randomness import generator
@@ -26,8 +27,9 @@ def augmented(augment: Augmentation, x: Tensor, random: np.random.Generator) -> 
 class Augmenter:
     """Holds one block of an epoch's augmented rows, so a batch that is used twice is the same both times."""
 
-    def __init__(self, augment: Augmentation, settle: Callable[[], None]) -> None:
-        self._augment, self._settle = augment, settle
+    def __init__(self, augment: Augmentation, settle: Callable[[], None], by_row: bool) -> None:
+        """With `by_row`, no row can affect another."""
+        self._augment, self._settle, self._by_row = augment, settle, by_row
         self._order: np.ndarray | None = None
         self._first, self._places = 0, np.arange(0, dtype=np.int64)
         self._block: TensorRows
@@ -38,6 +40,7 @@ class Augmenter:
             self._settle()  # queued operations may still read the last block
             x, y = rows.take(order[batch.first :][: max(_BLOCK_ROWS // batch.size, 1) * batch.size])
             random = generator(seed, "augment", batch.epoch, batch.first)
-            self._block, self._places = TensorRows(augmented(self._augment, x, random), y), np.arange(len(y))
+            parts = [augmented(self._augment, part, random) for part in (x.split(1) if self._by_row else [x])]
+            self._block, self._places = TensorRows(torch.cat(parts) if parts[1:] else parts[0], y), np.arange(len(y))
             self._order, self._first, at = order, batch.first, 0
         return self._block, self._places[at : at + batch.size]

@@ -1,7 +1,7 @@
 """The engine: chooses a path, and shares cohorts among its workers."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ from fedweave.engine.recycler import Recycler
 from fedweave.engine.scoring import Request, Scores
 
 Path = Literal["auto", "compiled", "general"]
+Reduce = Callable[[Sequence[Task], list[Report], np.ndarray], np.ndarray]
+"""Of tasks, their reports, and their updates as rows that it may change."""
 
 _CHUNKS = 24
 _LARGEST_CHUNK = 1024  # rows, unless one client has more
@@ -39,8 +41,11 @@ class Engine:
         self._memory = Recycler(job.view.dtype)
         self._team, self.choice = _choose(job, path)
 
-    def train(self, tasks: Sequence[Task]) -> Delivery:
-        """The tasks' updates as rows, or only their sum if the method needs no more."""
+    def train(self, tasks: Sequence[Task], reduce: Reduce | None = None) -> Delivery:
+        """The tasks' updates as rows, or only their sum if the method needs no more.
+
+        With `reduce`, the sum of what that makes of a few tasks at a time, on the core that trained them.
+        """
         (tasks, chunks), size = self._shares(tasks), self._job.view.size
         reports: list[Report] = [None] * len(tasks)  # type: ignore[list-item]
         matrix = self._memory.take(len(tasks) * size).reshape(-1, size) if self._job.pipeline.keeps_rows else None
@@ -48,10 +53,13 @@ class Engine:
 
         def train_chunk(lane: int, number: int) -> None:
             chunk = chunks[number]
-            out = self._memory.take(size) if matrix is None else matrix[chunk]
+            if reduce:
+                out = self._memory.take(len(tasks[chunk]) * size).reshape(-1, size)
+            else:
+                out = self._memory.take(size) if matrix is None else matrix[chunk]
             reports[chunk] = self._team.run(lane, lambda worker: worker.train(tasks[chunk], torch.from_numpy(out)))
             if matrix is None:
-                summed.add(number, out)
+                summed.add(number, reduce(tasks[chunk], reports[chunk], out) if reduce else out)
 
         with use_cores() as cores:
             cores.share(train_chunk, range(len(chunks)), self._team.ready)

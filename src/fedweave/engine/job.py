@@ -44,6 +44,8 @@ class Job:
     """Whether several clients' rows may share a batch in evaluation."""
     sample: tuple[Any, Tensor]
     """The output for two rows, as metrics get it, and their targets."""
+    freezes_buffers: bool = False
+    """Whether training leaves the buffers be, and BatchNorm uses its running statistics."""
 
     @property
     def train(self) -> Clients:
@@ -109,7 +111,9 @@ def prepare_job(
             clients.classes = classes
         pools = all(own.in_memory for own in populations.values()) and rehearsal.keeps_rows_apart(x)
         hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
-        facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample
+        if pipeline.is_differential:  # nothing of one client's rows may shape the model, or another client's turn
+            x, y, target_size = each(torch.zeros_like, x), torch.zeros_like(y), 0.0
+        facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample, pipeline.is_differential
         return _with_own_model(Job(model, view, pipeline, populations, loss, *facts), x, y, seed)
 
 

@@ -206,16 +206,19 @@ def _stored_pair(data: Any) -> tuple[Tensor, ...] | None:
 
 
 def _typed(features: Any, targets: Any, dtype: torch.dtype, classes: bool) -> tuple[Inputs, Tensor]:
-    x, y = each(_tensor, features), _tensor(targets)
+    x, y = as_inputs(features, dtype), _tensor(targets)
     if classes and y.shape[1:] in ((), (1,)):
         if y.is_floating_point() and not (y.isfinite() & (y == y.round())).all():
             raise ValueError("class labels must be whole numbers; for other targets, pass a loss such as F.mse_loss")
         y = y.flatten().long()
     if y.dtype != torch.bool:  # as numbers, a mask would index rows
         y = y.to(dtype) if y.is_floating_point() else y.long()
-    return each(
-        lambda values: (values.to(dtype) if values.is_floating_point() else values).contiguous(), x
-    ), y.contiguous()
+    return x, y.contiguous()
+
+
+def as_inputs(features: Any, dtype: torch.dtype) -> Inputs:
+    tensors = each(_tensor, features)
+    return each(lambda values: (values.to(dtype) if values.is_floating_point() else values).contiguous(), tensors)
 
 
 def _tensor(values: Any) -> Tensor:

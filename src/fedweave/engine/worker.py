@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -45,7 +46,7 @@ class Worker(CoreWorkspace):
         for self.turn, task in enumerate(tasks):
             report = self._run_program(task)
             final = self.save(self.weights) if self._held_out else None
-            limit = self._limit if self._size and self._sound and _buffers_are_usable(report, task) else -1.0
+            limit = self._limit if self.size and self._sound and _buffers_are_usable(report, task) else -1.0
             if summing:
                 self.deliver(out, self.job.pipeline.summing_weight(task, report), self.turn == 0, limit)
             else:
@@ -67,11 +68,14 @@ class Worker(CoreWorkspace):
         for start, same in groupby(tasks, lambda task: task.start):
             group = list(same)
             rows, describe = [self._rows_of(task)[0] for task in group], _namer(self.job.train, group)
-            measured = pipeline.needs(Need.LOSSES)
-            totals = self.score(start, rows, describe, derive(group[0].seed, "ask")).clients if measured else None
+            measured, is_own = pipeline.needs(Need.LOSSES), pipeline.local.defines("reported_loss")
+            is_exact = measured and not is_own
+            totals = self.score(start, rows, describe, derive(group[0].seed, "ask")).clients if is_exact else None
             for at, (task, own) in enumerate(zip(group, rows, strict=True)):
                 loss = float(totals[at, LOSS]) / len(own) if totals is not None and len(own) else math.nan
-                content = self._answer(task) if len(own) and pipeline.local.defines("answer") else None
+                if measured and is_own and len(own):
+                    loss = self._asked(task, partial(pipeline.local.reported_loss, self))
+                content = self._asked(task, self.answer) if len(own) and pipeline.local.defines("answer") else None
                 usable = len(own) and (math.isfinite(loss) or not measured)
                 if usable and (content is None or content.isfinite().all()):
                     answers.append(Answer(task.number, None, len(own), loss, content))
@@ -89,11 +93,11 @@ class Worker(CoreWorkspace):
             scores.fill(places, self.score(used, rows, _namer(test, members), request.seed, request.keeps_outputs))
         return scores
 
-    def _answer(self, task: Task) -> Tensor | None:
+    def _asked(self, task: Task, question: Callable[[], Any]) -> Any:
         self.measures, self.turn = np.zeros((1, TURN_COLUMNS)), 0
         self.begin(task)
         with self._blamed(task):
-            return self.answer()
+            return question()
 
     def _validate(self, task: Task, final: Snapshot) -> tuple[float, float]:
         assert self._held_out
@@ -113,14 +117,14 @@ class Worker(CoreWorkspace):
         self.begin(task)
         pipeline, state = self.job.pipeline, task.state
         with self._blamed(task):
-            if self._size:  # a lazily built client may prove to be empty
+            if self.size:  # a lazily built client may prove to be empty
                 state = pipeline.local(self, state)
                 if pipeline.upload:
                     pipeline.upload(self)
         steps = self.steps, max(self.steps, 1) if self.effective_steps is None else self.effective_steps
-        buffers = self.buffers().items()
+        buffers = () if self.job.freezes_buffers else self.buffers().items()
         changed = {name: new.clone() for name, new in buffers if not torch.equal(new, task.start.buffers[name])}
-        return Report(task.number, None, self._size, 0.0, *steps, changed, state, self.extra)
+        return Report(task.number, None, self.size, 0.0, *steps, changed, state, self.extra)
 
     def answer(self) -> Tensor | None:
         """The local program's, which needs the model itself."""

@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from fedweave.core.randomness import Shuffler, generator
 from fedweave.core.workspace import Batch, Vector, Workspace, cut_into_batches
 from fedweave.engine.augmenting import Augmenter
 from fedweave.engine.job import Job
+from fedweave.engine.losses import Loss
 from fedweave.engine.rows import Rows, hold_out
 
 TURN_COLUMNS = 3
@@ -35,7 +35,7 @@ class CoreWorkspace(Workspace):
         self.job, self.view = job, job.view
         self.counts = True
         """False while work is set aside."""
-        self.augmenter = job.augment and Augmenter(job.augment, self.settle)
+        self.augmenter = job.augment and Augmenter(job.augment, self.settle, job.pipeline.local.protects_records)
         self.cancelled = False
         self.orders: list[np.ndarray] = []
         """This turn's shuffles, one per epoch."""
@@ -43,7 +43,7 @@ class CoreWorkspace(Workspace):
         """For each turn of the chunk: its summed loss, and the length of its final weights."""
         self.turn = 0
         self.tensors = [self._allocate(), self._allocate()]
-        self._vectors_in_use = self._rows_seen = self._size = 0
+        self._vectors_in_use = self._rows_seen = self.size = 0
         self._shuffler = Shuffler()
         self._held: Snapshot | None = None
         self._held_out: Rows | None = None
@@ -54,7 +54,7 @@ class CoreWorkspace(Workspace):
     def begin(self, task: Task) -> None:
         self.task, self.client, self.version = task, task.client, task.version
         self.rows, self._held_out = self._rows_of(task)
-        self._size = len(self.rows) if self._held_out else int(self.job.train.sizes[task.client])
+        self.size = len(self.rows) if self._held_out else int(self.job.train.sizes[task.client])
         self.brief, self.extra, self._sound = task.brief, None, True
         self.steps, self.effective_steps, self.orders = 0, None, []
         self._vectors_in_use, self._rows_seen = 2, 0
@@ -74,16 +74,23 @@ class CoreWorkspace(Workspace):
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
         for _ in range(epochs):
             epoch = len(self.orders)
-            self.orders.append(self._shuffler.permutation(self._size))
-            for batch in cut_into_batches(epoch, self._size, size):
+            self.orders.append(self._shuffler.permutation(self.size))
+            for batch in cut_into_batches(epoch, self.size, size):
                 self.steps += self.counts
                 yield batch
+
+    def batch_of(self, rows: np.ndarray) -> Batch:
+        if len(rows) and not 0 <= rows.min() <= rows.max() < self.size:
+            raise ValueError(f"the rows of a batch must lie from 0 to {self.size - 1}")
+        self.orders.append(np.array(rows, np.int64))
+        self.steps += self.counts
+        return Batch(len(self.orders) - 1, 0, len(rows))
 
     def descend(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         if self.cancelled:
             raise TrainingError("the run was stopped")
-        if not 0 <= batch.first < batch.first + batch.size <= self._size:
-            raise ValueError(f"{batch} lies outside this client's {self._size} rows")
+        if not 0 <= batch.first < batch.first + batch.size <= len(self.orders[batch.epoch]):
+            raise ValueError(f"{batch} lies outside this client's {self.size} rows")
         self.check_writable(into)
         self._rows_seen += batch.size * self.counts
         self.step(weights, batch, lr, into)
@@ -99,8 +106,9 @@ class CoreWorkspace(Workspace):
         rows, places = self.locate(batch)
         return rows.take(places)
 
-    def loss(self, output: Any, target: Tensor) -> Tensor:
-        return self.job.loss(output, target)
+    @property
+    def loss_function(self) -> Loss:  # type: ignore[override]
+        return self.job.loss
 
     def length(self, vector: Vector) -> float:
         self.settle()

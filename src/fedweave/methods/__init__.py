@@ -2,8 +2,8 @@
 
 # Importing a part registers its kind. The presets import all but these.
 from fedweave.methods import presets, sparsify
-from fedweave.methods.local import optimizer
+from fedweave.methods.local import function, optimizer
 from fedweave.methods.schedules import delayed
 from fedweave.methods.stages import clip, staleness_weights
 
-__all__ = ["clip", "delayed", "optimizer", "presets", "sparsify", "staleness_weights"]
+__all__ = ["clip", "delayed", "function", "optimizer", "presets", "sparsify", "staleness_weights"]

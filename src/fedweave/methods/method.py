@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from fedweave.core.local import LocalProgram, Upload
 from fedweave.core.parts import Rule, ServerOptimizer, Stage
@@ -11,8 +11,10 @@ from fedweave.core.schedule import Schedule
 from fedweave.core.settings import Settings
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.optimizers import ServerSgd
+from fedweave.methods.refusals import check_privacy
 from fedweave.methods.rules.mean import Mean
 from fedweave.methods.schedules.sync import Sync
+from fedweave.privacy.settings import Privacy
 
 
 class Method(Settings):
@@ -25,19 +27,22 @@ class Method(Settings):
     rule: Rule = Field(default_factory=Mean)
     server: ServerOptimizer | None = None
     """Default: a plain step at the rule's own rate."""
-    privacy: None = None
-
-    @field_validator("privacy", mode="before")
-    @classmethod
-    def _no_privacy(cls, value: object) -> None:
-        if value is not None:
-            raise ValueError("fedweave has no privacy mechanism")
+    privacy: Privacy | None = None
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         self.pipeline()
         return self
 
+    @property
+    def is_differential(self) -> bool:
+        """Whether it adds noise for differential privacy, of clients or of records."""
+        return self.local.protects_records or bool(self.privacy and self.privacy.is_differential)
+
     def pipeline(self, measures_conflict: bool = False) -> Pipeline:
-        server = self.server or ServerSgd(lr=self.rule.server_lr)
-        return Pipeline(self.schedule, self.local, self.stages, self.rule, server, self.upload, measures_conflict)
+        """Conflict is not measured on updates that privacy hides."""
+        server, hides = self.server or ServerSgd(lr=self.rule.server_lr), self.privacy is not None
+        parts = self.schedule, self.local, self.stages, self.rule, server, self.upload
+        pipeline = Pipeline(*parts, measures_conflict and not hides, hides, self.is_differential)
+        check_privacy(pipeline, self.privacy)
+        return pipeline

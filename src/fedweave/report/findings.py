@@ -1,7 +1,7 @@
 """The results of one run or of many, as the report reads them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -44,6 +44,8 @@ class Findings:
     """Others to show, by title."""
     notes: list[str] = field(default_factory=list)
     """What to read before all else."""
+    subject: str = "method"
+    """What the names in the column `method` stand for."""
 
     @classmethod
     def of(
@@ -75,6 +77,44 @@ class Findings:
     @property
     def judged(self) -> Measure:
         return [*self.measured, *self.measures][0]
+
+
+def stacked(parts: list[Findings]) -> Findings:
+    tables = {
+        key: pl.concat([getattr(part, key) for part in parts], how="diagonal_relaxed")
+        for key in ("trials", "history", "clients")
+    }
+    measures = list(dict.fromkeys(measure for part in parts for measure in part.measures))
+    settings = {title: table for part in parts for title, table in part.settings.items()}
+    others = {
+        f"{title}, in {next(iter(part.settings))}": table for part in parts for title, table in part.tables.items()
+    }
+    return replace(parts[0], **tables, measures=measures, settings=settings, tables=others)
+
+
+def between_clusters(
+    parts: list[Findings], table: pl.DataFrame, settings: dict[str, dict[str, Any]], notes: Sequence[str] = ()
+) -> Findings:
+    """Each head stands where a method would."""
+    labels = pl.concat([part.labels for part in parts], how="vertical_relaxed")
+    own = {"labels": labels, "settings": settings, "tables": {"Clusters": table}}
+    return replace(stacked(parts), **own, comparable=False, subject="cluster", notes=[*notes, *about_clusters(table)])  # type: ignore[arg-type]
+
+
+def about_clusters(table: pl.DataFrame) -> list[str]:
+    up = table.filter(~pl.col("down")).drop_nulls("accuracy").sort("accuracy")
+    sent = table.select(pl.col("bytes_to_heads").sum()).item() / 1e6
+    answer = f"Each of the {len(table)} clusters has a model of its own."
+    if len(up):
+        mean, worst = up.select(pl.col("accuracy").mean()).item(), up.row(0, named=True)
+        answer = (
+            f"The heads' mean accuracy is {mean:.3f}, and the worst is {worst['cluster']}'s, {worst['accuracy']:.3f}."
+        )
+    down = ", ".join(table.filter("down")["cluster"])
+    return [
+        answer,
+        f"The heads sent each other {sent:,.1f} MB." + f" Down at the end, and not counted: {down}." * bool(down),
+    ]
 
 
 def has(table: pl.DataFrame, column: str) -> bool:

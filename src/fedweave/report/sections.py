@@ -13,6 +13,7 @@ from fedweave.report.findings import ALONE, IS_REFERENCE, Findings, has
 from fedweave.report.verdict import Estimate, overview, standings
 
 _WORST_SHOWN, _MOST_ROWS, _STRETCHES = 10, 200, 12
+_SIZES = {"train_rows": "training rows", "test_rows": "test rows"}
 _AXES = {"round": "round", "trips": "client trips", "virtual_time": "virtual time"}
 
 
@@ -46,7 +47,9 @@ def main_table(findings: Findings) -> Table:
     for other in others:
         own = table.select("method").join(standings(findings, other), "method", maintain_order="left")
         columns[other.title] = _estimates(own, "mean", "margin")
-    return Table(["method", *columns], [list(row) for row in zip(table["method"], *columns.values(), strict=True)])
+    return Table(
+        [findings.subject, *columns], [list(row) for row in zip(table["method"], *columns.values(), strict=True)]
+    )
 
 
 def _estimates(table: pl.DataFrame, value: str, margin: str) -> list[str]:
@@ -54,11 +57,15 @@ def _estimates(table: pl.DataFrame, value: str, margin: str) -> list[str]:
 
 
 def facts(findings: Findings) -> str:
-    first = _first_run(findings)
-    sizes, seeds = first["train_rows"].filter(first["train_rows"] > 0), findings.trials["seed"].n_unique()
-    each = " to ".join(f"{size:,}" for size in sorted({int(size) for size in (sizes.min(), sizes.max()) if size}))  # type: ignore[arg-type]
+    """Under differential privacy, sizes are not recorded."""
+    everyone = findings.clients.filter(~IS_REFERENCE & (pl.col("seed") == pl.col("seed").min()))
+    own = everyone if findings.subject == "cluster" else _first_run(findings)
+    sizes = own.filter(pl.col("slowness").is_not_null() & pl.col("train_rows").ne_missing(0))["train_rows"]
+    counts, seeds = f"{len(sizes):,} clients", findings.trials["seed"].n_unique()
+    if len(sizes) and not sizes.has_nulls():
+        each = " to ".join(f"{size:,.0f}" for size in sorted({min(sizes), max(sizes)}))
+        counts += f" with {each} training rows each · {_first_run(findings)['test_rows'].sum():,.0f} test rows"
     rounds = findings.history.filter(~IS_REFERENCE)["round"].max() or 0
-    counts = f"{len(sizes):,} clients with {each} training rows each · {first['test_rows'].sum():,} test rows"
     return f"{counts} · {rounds:,} round{'s' * (rounds != 1)} · {seeds} seed{'s' * (seeds > 1)}"  # type: ignore[str-bytes-safe]
 
 
@@ -99,12 +106,9 @@ class Sections:
             "The server steps that passed between a client's start and its update's arrival.",
             "No update was late: every client trained from the newest model.",
         )
-        yield self._by_round(
-            "Privacy spent",
-            ("epsilon", "epsilon"),
-            "The privacy loss so far.",
-            "Training was not differentially private, so no epsilon bounds what the model or the updates reveal.",
-        )
+        if has(findings.history, "heard"):
+            yield self._between_heads()
+        yield self._privacy()
         yield self._cost()
 
     def _for_measures(self, draw: Callable[[Measure], Figure]) -> dict[str, Figure]:
@@ -155,7 +159,7 @@ class Sections:
 
     def _clients(self) -> Section:
         findings, measure = self._findings, self._findings.measured[0]
-        clients = findings.clients.filter(pl.col("test_rows") > 0)
+        clients = findings.clients.filter(pl.col("test_rows").ne_missing(0))
         first_only = self._seeds > 1 and not findings.clients_recur
         named = clients.filter(pl.col("seed") == pl.col("seed").min()) if first_only else clients
         if few := named["client"].n_unique() <= FEW:
@@ -165,11 +169,12 @@ class Sections:
         else:
             chart = self._for_measures(self._charts.spread)
         worst = self._by_method(named, "client", measure).head(_WORST_SHOWN)
-        sizes = named.unique("client", keep="first").select(pl.col("client").cast(pl.String), "train_rows", "test_rows")
-        counts = {name: [f"{trained:,}", f"{tested:,}"] for name, trained, tested in sizes.iter_rows()}
+        sizes = named.group_by(pl.col("client").cast(pl.String)).agg(pl.col(*_SIZES).max())
+        shown = {key: title for key, title in _SIZES.items() if not named[key].has_nulls()}
+        counts = {name: [f"{size:,.0f}" for size in own] for name, *own in sizes.select("client", *shown).iter_rows()}
         rows = [[name, *counts[name], *map(_shown, values)] for name, *values in worst.iter_rows()]
         table = Table(
-            ["client", "training rows", "test rows", *worst.columns[1:]],
+            ["client", *shown.values(), *worst.columns[1:]],
             rows,
             f"The worst-served clients, by {measure.title}",
         )
@@ -217,6 +222,28 @@ class Sections:
         text += f" Lines are means over {window} rounds." * (window > 1)
         return Section(title, text, [{"": self._charts.curves("round", column, "round", axis, window)}])
 
+    def _between_heads(self) -> Section:
+        axes = {"heard": "neighbours heard from", "consensus_distance": "distance from the family's mean weights"}
+        measured = {column: axis for column, axis in axes.items() if has(self._findings.history, column)}
+        charts = [{"": self._charts.curves("round", column, "round", axis)} for column, axis in measured.items()]
+        return Section("Between heads", "At each of a head's exchanges.", charts)
+
+    def _privacy(self) -> Section:
+        trials, subject = self._findings.trials, self._findings.subject
+        section = self._by_round(
+            "Privacy spent",
+            ("epsilon", "epsilon"),
+            "The privacy loss so far.",
+            "Training was not differentially private, so no epsilon bounds what the model or the updates reveal.",
+        )
+        if has(trials, "privacy"):
+            runs = trials.drop_nulls("privacy").sort("epsilon").unique("method", keep="last").sort("method")
+            rows = [
+                [name, _shown(epsilon), how] for name, epsilon, how in runs["method", "epsilon", "mechanism"].rows()
+            ]
+            section.tables.append(Table([subject, "epsilon", "mechanism"], rows))
+        return section
+
     def _cost(self) -> Section:
         trials = self._findings.trials.filter(~IS_REFERENCE)
         figures = (
@@ -225,7 +252,15 @@ class Sections:
             pl.col("seconds", "failed_updates"),
         )
         means = trials.select("method", *figures).group_by("method", maintain_order=True).mean()
-        header = ["method", "model's round", "trips", "virtual time", "MB sent", "seconds", "failed updates"]
+        header = [
+            self._findings.subject,
+            "model's round",
+            "trips",
+            "virtual time",
+            "MB sent",
+            "seconds",
+            "failed updates",
+        ]
         rows = [
             [name, *(f"{value:,.1f}".removesuffix(".0") for value in values)] for name, *values in means.iter_rows()
         ]

@@ -90,7 +90,24 @@ def best_method(table: pl.DataFrame) -> str | None:
 
 def conclusions(findings: Findings) -> list[str]:
     """The first sentence is the answer, unless a note must come before it."""
-    return [*findings.notes, *(_judgement(findings) if findings.comparable else ())]
+    return [*findings.notes, *(_judgement(findings) if findings.comparable else ()), *_privacy(findings)]
+
+
+def _privacy(findings: Findings) -> list[str]:
+    if not has(trials := findings.trials, "privacy"):
+        return []
+    if len(trials) == 1:
+        return [trials["privacy"].item()]
+    unsafe = trials.filter(pl.col("privacy").str.starts_with("NOT PRIVATE"))["method"].unique(maintain_order=True)
+    whose = "a cluster's own clients, in every head's model" if findings.subject == "cluster" else "one run's model"
+    beyond = (
+        "" if findings.subject == "cluster" else " So do the choice among runs, and any further run on the same data."
+    )
+    return [
+        *[f"NOT PRIVATE, since the noise follows from the seed: {', '.join(unsafe)}."] * bool(len(unsafe)),
+        *[f"An epsilon covers {whose}. The figures here are the simulation's own, and lie outside it.{beyond}"]
+        * has(trials, "epsilon"),
+    ]
 
 
 def _judgement(findings: Findings) -> list[str]:

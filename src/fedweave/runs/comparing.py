@@ -41,6 +41,7 @@ class Comparing:
             require_unused(folder)
         if "measure_conflict" not in experiment.model_fields_set:
             experiment = experiment.model_copy(update={"measure_conflict": True})
+        experiment = experiment.private_if(any(each.method.is_differential for each in _entrants(experiment).values()))
         self._experiment, self._entrants = experiment, _entrants(experiment)
         self._samples, self._folders = read_samples(experiment.data), dict[tuple[str, int], str]()
         self._materials = lru_cache(1)(self._made)

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from fedweave.clusters.graph import MOST_CLUSTERS
+from fedweave.clusters.settings import Network
 from fedweave.core.loading import anchored, is_reference
 from fedweave.core.settings import Part, Settings
 from fedweave.data.augment import Augment
@@ -18,6 +20,7 @@ from fedweave.methods.presets import DEFAULT_PRESET, preset
 from fedweave.methods.sparsify import Sparsify
 from fedweave.models.architecture import Architecture
 from fedweave.runs.tables import Table, differences, flattened, merged
+from fedweave.runtimes.clusters import cluster
 from fedweave.runtimes.comparison.contest import Rules
 from fedweave.runtimes.settings import RunSettings
 
@@ -41,6 +44,7 @@ class PresetMethod(Method):
         """The settings that differ from the preset's, by dotted key."""
         original = PresetMethod.model_validate(_filled({"preset": self.preset}))
         changed = differences(self.table(), original.table())
+        changed.pop("privacy", None)  # which has a line of its own
         if type(self.schedule) is not type(original.schedule):
             changed["schedule"] = self.schedule.table()
         if "stages" in changed:
@@ -103,6 +107,30 @@ class Compare(Rules):
         return re.sub("[,;]", " ", value).lower().split() if isinstance(value, str) else value
 
 
+class ClusterSettings(Settings):
+    """One cluster. What it does not set is as at the top level, where the method's default is then FedBuff."""
+
+    model: Any = Field(default=None, description="A model's name, or a table with the keys of `[model]`.")
+    method: Any = Field(default=None, description="A preset, or a table with the keys of `[method]`.")
+    clock: Any = Field(default=None, description="A table with the keys of `[clock]`.")
+    clients: Names | None = Field(
+        default=None, description="Default: those of the domain of its name, or else an equal share of the rest."
+    )
+    family: str | None = Field(default=None, description="Heads of one family gossip. Default: those of one model.")
+    mass: float = Field(default=1.0, gt=0, description="Its weight in every mean between heads. It is public.")
+
+    @field_validator("clients", mode="before")
+    @classmethod
+    def _one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, int | str) else value
+
+
+class NetworkSettings(Network):
+    split: Literal["order", "classes"] = Field(
+        default="order", description="Clients that no cluster names are shared out in `order`, or by largest class."
+    )
+
+
 class Experiment(RunSettings):
     """The top level of an experiment file."""
 
@@ -114,6 +142,8 @@ class Experiment(RunSettings):
     compare: Compare | None = None
     model: Architecture | None = None
     method: PresetMethod = Field(default_factory=lambda: PresetMethod(**_filled({})))
+    clusters: dict[str, ClusterSettings] | None = None
+    network: NetworkSettings | None = None
     loss: str | None = Field(
         default=None,
         description="`cross_entropy`, `tokens`, `mse`, `mae`, `huber` or `file.py:function`. Default: by the task.",
@@ -141,8 +171,32 @@ class Experiment(RunSettings):
     def _from_preset(cls, value: Any) -> Any:
         return _filled(value) if isinstance(value, dict) else value
 
+    @field_validator("clusters", mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        """A number stands for so many clusters that differ only in their clients."""
+        if (
+            isinstance(value, int | dict)
+            and not 0 < (len(value) if isinstance(value, dict) else value) <= MOST_CLUSTERS
+        ):
+            raise ValueError(f"there must be 1 to {MOST_CLUSTERS:,}")
+        if isinstance(value, dict) and (odd := [name for name in value if not re.fullmatch(r"\w{1,40}", name)]):
+            raise ValueError(
+                f"a cluster's name is also its folder's, so it takes up to 40 letters or digits, not {odd[0]!r}"
+            )
+        return {str(at + 1): {} for at in range(value)} if isinstance(value, int) else value
+
+    def private_if(self, is_differential: bool) -> Self:
+        """Under differential privacy, the preprocessing must not be fitted to clients' rows."""
+        private = self.data.model_copy(update={"private": True})
+        return self.model_copy(update={"data": private}) if is_differential else self
+
     @model_validator(mode="after")
     def _domains_are_known(self) -> Self:
+        if self.clusters and (self.compare or self.leave_out):
+            raise ValueError("clusters give a model for each head, so they combine with neither compare nor leave_out")
+        if self.network and not self.clusters:
+            raise ValueError("a network links clusters; add some, as in [clusters.north] or clusters = 4")
         if self.leave_out and self.compare:
             raise ValueError("compare and leave_out do not combine; list the methods in leave_out.grid.method instead")
         if self.leave_out and self.data.test_clients:
@@ -155,6 +209,8 @@ class Experiment(RunSettings):
 def with_kinds(table: Table) -> Table:
     """The same settings, with the default kind written into each part's table that names none."""
     table = _kinds_added(table, {"partition": Dirichlet.kind, "model": _DEFAULT_MODEL})
+    if table.get("clusters") and isinstance(method := table.get("method", {}), dict):
+        table["method"] = {"preset": cluster.DEFAULT_PRESET} | method
     if isinstance(method := table.get("method"), dict):
         parts = vars(_preset_of(method).pipeline())
         kinds = {key: part.kind for key, part in parts.items() if isinstance(part, Part)}

@@ -1,6 +1,7 @@
 """The run folder."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import version
@@ -73,12 +74,24 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._claim.close()
 
-    def begin(self, experiment: Experiment, fingerprint: dict[str, str], data: Federation | None = None) -> None:
+    @contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Gives the folder up if the block fails."""
+        with ExitStack() as stack:
+            stack.push(self)
+            yield
+            stack.pop_all()
+
+    def begin(
+        self, experiment: Experiment, fingerprint: dict[str, str], data: Federation | None = None, **others: Any
+    ) -> None:
         """The experiment comes last, so a folder that has it can be resumed."""
-        self._method = None if experiment.compare else experiment.method.preset
+        self._method = None if experiment.compare or experiment.clusters else experiment.method.preset
+        if experiment.data.private:  # a hash would confirm a guess at the rows; the checkpoint still has it
+            fingerprint = {}
         if (self.path / DATA).exists() and read_json(self.path / DATA).get("fingerprint") != fingerprint:
             raise ValueError(f"the data has changed since {self.path} began. Put it back, or start a new run")
-        about: dict[str, Any] = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
+        about: dict[str, Any] = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint} | others
         if data:
             about |= {key: getattr(data, key) for key in ("task", "shape", "outputs", "classes", "vocabulary")}
             about |= {"scale": data.scale and asdict(data.scale)} | encoding_to_json(data.preprocessing)

@@ -13,7 +13,7 @@ from fedweave.runs.tables import Table
 if TYPE_CHECKING:
     from fedweave.runs.experiment import Experiment
 
-_WITH_CODE = ("method", "leave_out", "compare", "model", "loss", "metrics", "on_round")
+_WITH_CODE = ("method", "leave_out", "compare", "clusters", "network", "model", "loss", "metrics", "on_round")
 
 
 def _absolute(path: str, folder: Path) -> str:
@@ -38,6 +38,7 @@ def _tokenizer(name: str, folder: Path) -> str:
 
 _FILES: dict[tuple[str, str], Callable[[str, Path], str]] = {
     ("data", "path"): _data,
+    ("data", "public"): _data,
     ("data", "tokenizer"): _tokenizer,
     ("drift", "path"): _data,
     ("model", "weights"): _weights,

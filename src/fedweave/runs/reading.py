@@ -31,6 +31,7 @@ _SHORTHANDS = {
         "clock": "durations",
         "leave_out": "domains",
         "compare": "methods",
+        "network": "graph",
     },
     1: dict.fromkeys(FAMILIES, "kind"),
 }
@@ -141,6 +142,8 @@ def _tidied(value: Any, depth: int = 0) -> Any:
             item = [item]
         if not depth and key in _SWITCHES and isinstance(item, bool):
             item = {} if item else None
+        elif (depth, key) == (1, "privacy") and item is False:
+            item = None
         elif (depth, key) == (0, "leave_out") and isinstance(item, int | list):
             item = {inner_key: item}
         table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)

@@ -11,14 +11,27 @@ import polars as pl
 from fedweave.core.files import read_csv, read_json
 from fedweave.core.measures import Measure
 from fedweave.core.text import text_of
-from fedweave.report.findings import Findings, Outcome
+from fedweave.report.findings import Findings, Outcome, between_clusters, stacked
 from fedweave.report.page import Report
 from fedweave.runs.folder import CLIENTS, DATA, EXPERIMENT, HISTORY, LABELS, read_summary
 from fedweave.runtimes.comparison.contest import TUNING
 
 TRIALS, TUNED, DOMAINS = "trials.csv", "tuning.csv", "domains.csv"
+CLUSTERS, HEADS = "clusters.csv", "clusters"
 
-_TEXT = ("method", "client", "class", "domain", "candidate", "error", "folder", "last_failure", "personal_model")
+_TEXT = (
+    "cluster",
+    "family",
+    "method",
+    "client",
+    "class",
+    "domain",
+    "candidate",
+    "error",
+    "folder",
+    "last_failure",
+    "personal_model",
+)
 _ABOUT_THE_FILE = ("format_version", "fedweave", "status", "method", "better")
 _SPLIT = ("data", "partition", "drift")
 _INCIDENTAL = ("seed", "workers", "checkpoint_every", "tensorboard", "on_round")
@@ -37,9 +50,14 @@ def _findings_of(folder: Path) -> Findings:
     about, recur = {str(folder): settings}, "partition" not in settings
     if (folder / DOMAINS).exists():
         return _of_left_out(folder, about, measures)
-    history, clients, labels = (read_csv(folder / name, _TEXT) for name in (HISTORY, CLIENTS, LABELS))
     ending = {"failed": "failed", "interrupted": "was stopped"}.get(summary["status"])
     notes = [f"{folder} {ending} before its end; to go on: fedweave resume {folder}"] if ending else []
+    if "clusters" in settings:
+        table = read_csv(folder / CLUSTERS, _TEXT)
+        heads = {name: _findings_of(folder / HEADS / name) for name in table["cluster"]}
+        parts = [_renamed(part, dict.fromkeys(part.methods, name)) for name, part in heads.items()]
+        return between_clusters(parts, table, about, notes)
+    history, clients, labels = (read_csv(folder / name, _TEXT) for name in (HISTORY, CLIENTS, LABELS))
     if "compare" not in settings:
         figures = {key: value for key, value in summary.items() if key not in _ABOUT_THE_FILE}
         outcome = Outcome(summary["method"], settings["seed"], figures, history, clients)
@@ -66,7 +84,7 @@ def _of_left_out(folder: Path, about: dict[str, dict[str, Any]], measures: list[
     )
     notes = [answer, "The other figures are those of the source domains' validation rows."]
     tables = {"Held-out domains": domains.drop("folder")}
-    return replace(_stacked(parts), settings=about, measures=measures, comparable=False, tables=tables, notes=notes)
+    return replace(stacked(parts), settings=about, measures=measures, comparable=False, tables=tables, notes=notes)
 
 
 def _together(folders: list[Path], parts: list[Findings]) -> Findings:
@@ -90,7 +108,7 @@ def _together(folders: list[Path], parts: list[Findings]) -> Findings:
         if comparable
         else ["These runs differ in their data or its split, so they do not say which method is better."]
     )
-    whole = _stacked(named)
+    whole = stacked(named)
     return replace(
         whole,
         comparable=comparable,
@@ -110,19 +128,6 @@ def _renamed(findings: Findings, names: dict[str, str]) -> Findings:
         for key in ("trials", "history", "clients")
     }
     return replace(findings, **tables)
-
-
-def _stacked(parts: list[Findings]) -> Findings:
-    tables = {
-        key: pl.concat([getattr(part, key) for part in parts], how="diagonal_relaxed")
-        for key in ("trials", "history", "clients")
-    }
-    measures = list(dict.fromkeys(measure for part in parts for measure in part.measures))
-    settings = {title: table for part in parts for title, table in part.settings.items()}
-    others = {
-        f"{title}, in {next(iter(part.settings))}": table for part in parts for title, table in part.tables.items()
-    }
-    return replace(parts[0], **tables, measures=measures, settings=settings, tables=others)
 
 
 def _settings_in(folder: Path) -> dict[str, Any]:

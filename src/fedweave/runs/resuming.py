@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from fedweave.core.files import read_json
 from fedweave.runs.audit.audit import TABLE
 from fedweave.runs.experiment import Experiment
-from fedweave.runs.folder import EXPERIMENT, require_run
+from fedweave.runs.folder import DATA, EXPERIMENT, require_run
 from fedweave.runs.reading import read_experiment
 
 
@@ -12,6 +13,10 @@ def experiment_to_resume(folder: Path, rounds: int | None, seeds: int | None) ->
     require_run(folder)
     if (folder / TABLE).exists():
         raise ValueError(f"{folder} holds an audit, which cannot be resumed")
+    if cluster := read_json(folder / DATA).get("cluster"):
+        raise ValueError(
+            f"{folder} holds the head of cluster {cluster}, which goes on only with the others; resume their folder"
+        )
     saved = read_experiment(folder / EXPERIMENT)
     if seeds is not None and not saved.compare:
         raise ValueError(f"--seeds is for a comparison, and {folder} holds none")

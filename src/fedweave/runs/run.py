@@ -45,7 +45,7 @@ class Materials(NamedTuple):
         found: dict[str, object] = {"partition": self.data.partition, "model": self.architecture, "method": method}
         found |= {"loss": experiment.loss or self.data.loss}
         found |= {"metrics": self.data.metrics if experiment.metrics is None else experiment.metrics}
-        return with_absolute_paths(experiment.model_copy(update=found))
+        return with_absolute_paths(experiment.model_copy(update=found).private_if(method.is_differential))
 
 
 def _own(name: str) -> Any:
@@ -58,14 +58,19 @@ def owned_rows(experiment: Experiment) -> Owned:
 
 def materials(experiment: Experiment, rows: Owned | None = None) -> Materials:
     """An experiment that leaves domains out must name just one."""
+    experiment = experiment.private_if(experiment.method.is_differential)
     source, seed, model, rows = experiment.data, experiment.seed, experiment.model, rows or owned_rows(experiment)
     left_out = None
     if leave_out := experiment.leave_out:
         [left_out] = domains_to_leave_out(rows.owners.names, leave_out.domains)
         source = source.model_copy(update={"test_share": leave_out.validation_share})
     data = federate(rows, source, seed, bool(model and model.reads_sequences), experiment.drift, left_out)
-    model = model or usual_model_for(data)
-    return Materials(data, model, model.build(problem_of(data), seed))
+    return with_model(experiment, data)
+
+
+def with_model(experiment: Experiment, data: Federation) -> Materials:
+    model = experiment.model or usual_model_for(data)
+    return Materials(data, model, model.build(problem_of(data), experiment.seed))
 
 
 class Run:
@@ -95,12 +100,9 @@ class Run:
         if log:
             log.folder = self.folder.path / "tensorboard"
             self._callbacks.append(log)
-        try:
+        with self.folder.unless_refused():
             self.simulation.keep_checkpoints(self.folder.path)
             self.folder.begin(self.experiment, self.simulation.fingerprint, self.data)
-        except BaseException:
-            self.folder.__exit__()
-            raise
 
     def train(self, on_round: Callbacks = None) -> None:
         """However it ends, the rounds that finished are saved."""

@@ -1,12 +1,9 @@
 """Stopping a run without losing it."""
 
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Ctrl-C, a scheduler's stop, and a closed terminal.
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+from fedweave.core.signals import hearing
 
 
 @contextmanager
@@ -24,26 +21,19 @@ def saving(save: Callable[[str], None]) -> Iterator[None]:
         if was_working:
             raise KeyboardInterrupt
 
-    heard = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
-    before = {
-        number: signal.signal(number, stop) for number in heard if threading.current_thread() is threading.main_thread()
-    }
-    try:
-        yield
-        status = "finished"
-    except KeyboardInterrupt:
-        status = "interrupted"
-        raise
-    except ValueError:
-        status = None
-        raise
-    finally:
-        is_working = False
+    with hearing(stop):
         try:
+            yield
+            status = "finished"
+        except KeyboardInterrupt:
+            status = "interrupted"
+            raise
+        except ValueError:
+            status = None
+            raise
+        finally:
+            is_working = False
             if status:
                 save(status)
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
     if waiting:  # a study must not go on to its next run
         raise KeyboardInterrupt

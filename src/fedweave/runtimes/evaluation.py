@@ -49,7 +49,9 @@ class Evaluation:
         self._by_class = [f"{CLASS_COLUMN}{name}" for name in list(classes)[: job.classes]]
         self._by_class *= len(self._by_class) <= _MOST_CLASS_COLUMNS
         own = [column for each in self._measures for column in each.columns]
-        self.columns = [*METRICS, *own, *self._by_class]
+        homes = setup.domains if setup.home and purpose == "test" else None
+        self._at_home = np.array([homes[name] == setup.home for name in test.names]) if homes else None
+        self.columns = [*METRICS, *["own_accuracy"] * bool(homes), *own, *self._by_class]
         self._check_metrics(job, own)
         self._unscorable: set[int] = set()
         self._sampled = self._at_end = np.flatnonzero(test.has_data)
@@ -83,6 +85,9 @@ class Evaluation:
             warn(f"round {round_}, {test.describe(new)}: the loss is not finite, and is left out of test_loss")
             self._unscorable.update(new)
         figures = summarise(losses, accuracies, sizes, self._settings.tail)
+        if self._at_home is not None:
+            at_home = accuracies[self._at_home[clients] & ~np.isnan(accuracies)]
+            figures["own_accuracy"] = float(at_home.mean()) if len(at_home) else None
         found = {ACCURACY.name: accuracies, LOSS.name: losses}
         if self._measures:
             output, target = map(torch.cat, zip(*(pair for own in outputs for pair in own), strict=True))

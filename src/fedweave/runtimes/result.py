@@ -10,6 +10,7 @@ from torch import nn
 from fedweave.core.measures import Measure
 from fedweave.core.server import Failure
 from fedweave.engine.engine import Choice
+from fedweave.privacy.guarantee import Guarantee
 from fedweave.report.findings import Findings, Outcome
 from fedweave.report.page import Report
 from fedweave.runtimes.metrics import METRICS
@@ -39,8 +40,13 @@ class Result:
     method: str
     """The preset's name, or the names of the parts."""
     settings: dict[str, Any]
-    epsilon: float | None = None
-    """The privacy spent, or `None` for a run that is not private."""
+    privacy: Guarantee | None = None
+    """The mechanism, and what it promises."""
+
+    @property
+    def epsilon(self) -> float | None:
+        """The privacy spent, or `None` for a run that is not private."""
+        return self.privacy.private_epsilon if self.privacy else None
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -60,7 +66,7 @@ class Result:
             "failed_updates": len(self.failures),
             "engine": self.engine.path,
             "epsilon": self.epsilon,
-        }
+        } | (self.privacy.summary() if self.privacy else {})
 
     def outcome(self, name: str | None = None) -> Outcome:
         return Outcome(name or self.method, self.settings["seed"], self.summary, self.history, self.clients)
@@ -71,7 +77,8 @@ class Result:
 
     def __repr__(self) -> str:
         figures = (f", {each.title} {value:.3f}" for each in self.measures if (value := self.figures.get(each.name)))
-        return f"Result({self.method}, round {self.round}{''.join(figures)})"
+        spent = "" if self.epsilon is None else f", epsilon {self.epsilon:.3g}"
+        return f"Result({self.method}, round {self.round}{''.join(figures)}{spent})"
 
     def _repr_html_(self) -> str:
         return self.report().summary()

@@ -83,15 +83,19 @@ class Setbacks:
         if self._tally.refills >= (_TRIES_TO_FILL if nobody_else else _MOST_REFILLS):
             raise self._stop(round_, "the buffer cannot fill, since only failing clients return")
 
-    def stepped(self, step: Step, is_last: bool) -> None:
+    def stepped(self, step: Step, is_last: bool, steps_anyway: bool) -> None:
+        """Under noise for whole clients a run `steps_anyway`, so having had no update is no fault by itself."""
         self._tally.failures += step.failures
         self._tally.updates.update(task.client for task in step.tasks)
         self._tally.all_lost, self._tally.refills = self._tally.all_lost + step.lost, 0
         if is_last and not self._tally.updates:
+            self._tally.failing = self._tally.failing or {each.client: each for each in self._tally.failures}
             if self._tally.failing:
                 raise self._stop(step.round, self._everyone)
-            cause = "every trip dropped out or timed out" if self._tally.all_lost else "the delays outlast the run"
-            raise TrainingError(f"round {step.round}: no update has arrived, since {cause}")
+            if self._tally.all_lost:
+                raise TrainingError(f"round {step.round}: no update was used, since trips dropped out or timed out")
+            if not steps_anyway:
+                raise TrainingError(f"round {step.round}: no update has arrived, since the delays outlast the run")
         for cause in self._causes(step.failures):
             warn(f"round {step.round}: left out {cause}")
 

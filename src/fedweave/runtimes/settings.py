@@ -68,7 +68,8 @@ class RunSettings(Settings):
         default=0.1, gt=0, le=1, description="The share of test clients, by highest loss, in `test_loss_superquantile`."
     )
     measure_conflict: bool = Field(
-        default=False, description="Record the share of clients that each step moves against, in all and by layer."
+        default=False,
+        description="Record the share of clients that each step moves against, in all and by layer. Not under privacy.",
     )
     workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
     engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
@@ -95,6 +96,10 @@ def described(settings: RunSettings, method: Method, setup: Setup) -> dict[str, 
     table |= {"loss": loss_of(setup.loss), "metrics": list(setup.metrics), "augmentation": setup.augment}
     table["method"] = Method.table(method) | {"server": method.pipeline().server.table()}
     table["method"].pop("preset", None)
+    return plain(table)
+
+
+def plain(table: Any) -> Any:
     return json.loads(json.dumps(table, default=_outline))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedweave.core.errors import blaming
 from fedweave.core.randomness import generator
-from fedweave.data.federation import Federation, size_of
+from fedweave.data.federation import Federation, Fitted, size_of
 from fedweave.engine.augmenting import Augmentation
 from fedweave.engine.clients import Population
 from fedweave.engine.job import input_type
@@ -36,6 +36,8 @@ class Setup:
     """Takes outputs and targets back to their own units, for the metrics."""
     unseen: Population | None = None
     """A domain that is left out. A run only notices when it changes."""
+    home: str | None = None
+    """The domain whose test clients are the run's own, where it is also scored on others'."""
 
     @property
     def is_lazy(self) -> bool:
@@ -63,7 +65,7 @@ class Setup:
                 validation[name] = held.data
         if not isinstance(self.train, Mapping):
             return replace(self, train=list(train.values()), validation=list(validation.values()))
-        return replace(self, train=train, validation=validation)
+        return replace(self, train=Fitted(train) if isinstance(self.train, Fitted) else train, validation=validation)
 
 
 def setup_of(
@@ -91,7 +93,8 @@ def problem_of(data: Federation) -> Problem:
 
 
 def usual_model_for(data: Federation) -> Architecture:
-    return usual_model(problem_of(data), sum(map(size_of, data.train.values())))
+    """The number of rows has a say only where the preprocessing already tells of them."""
+    return usual_model(problem_of(data), sum(map(size_of, data.train.values())) * isinstance(data.train, Fitted))
 
 
 def model_for(data: Federation, name: str | None = None, *, seed: int = 0, **settings: Any) -> nn.Module:

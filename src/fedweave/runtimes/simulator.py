@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fedweave.core.aggregation import with_notes
 from fedweave.core.conflict import LAYER_COLUMN
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
+from fedweave.core.flat import Snapshot
 from fedweave.core.measures import CLASS_COLUMN
 from fedweave.core.parts import Need
 from fedweave.core.server import Server, ServerState, Step
@@ -25,13 +26,17 @@ from fedweave.engine.job import prepare_job
 from fedweave.engine.replay.model import ModelReplay
 from fedweave.methods.method import Method
 from fedweave.methods.presets import method_of, name_of
+from fedweave.privacy.budget import Spent
 from fedweave.runtimes.callbacks import Callback, Callbacks, Round, TensorBoard, listed
-from fedweave.runtimes.checkpoint import Checkpoints, Kept, Progress, fingerprint
+from fedweave.runtimes.checkpoint import LEDGER, Checkpoints, Kept, Progress, Stored, fingerprint
 from fedweave.runtimes.client_tables import client_table, label_table
 from fedweave.runtimes.evaluation import Evaluation, measures_of
 from fedweave.runtimes.footprint import require_room
 from fedweave.runtimes.metrics import METRICS, merit, trip_bytes
 from fedweave.runtimes.personal import PersonalModels, states_by_client, trained_copy
+from fedweave.runtimes.private.accounts import planned
+from fedweave.runtimes.private.leaks import refuse_leaks
+from fedweave.runtimes.private.safeguards import Safeguards
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.setbacks import Setbacks, warn
 from fedweave.runtimes.settings import RunSettings, described
@@ -60,13 +65,16 @@ class Simulation:
             raise ValueError("target_accuracy needs test data")
         if validates:
             _check_for_leaving_out(settings, method)
+        refuse_leaks(setup, method, settings, validates)
         self.measures, self.workers = measures_of(setup), settings.workers or available_cores()
         self._watched = stopping and stopping.measure(self.measures)
         setup = setup.with_validation(stopping.validation_share, settings.seed) if stopping else setup
-        self._setup, self._settings, self._validates, self._name = setup, settings, validates, name_of(method)
+        self._setup, self.settings, self._validates, self._name = setup, settings, validates, name_of(method)
         with _plain_torch(), use_cores(1):
             given = setup.train, setup.test, setup.loss, setup.augment, settings.seed, setup.validation
-            self._job = job = prepare_job(setup.model, method.pipeline(settings.measure_conflict), *given)
+            self.job = job = planned(
+                prepare_job(setup.model, method.pipeline(settings.measure_conflict), *given), settings.rounds
+            )
             self.schedule, self._classes = job.pipeline.schedule, setup.classes or range(job.classes)
             self.late = settings.clock.late.holders(job.train, self._classes) if settings.clock.late else []
             self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
@@ -74,6 +82,8 @@ class Simulation:
             self._engine, first = Engine(job, settings.engine), job.view.read(job.model)
             self.engine, self.model = self._engine.choice, job.model
             require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
+        self.safeguards = Safeguards(job, self._engine, method.privacy, settings.rounds, settings.seed)
+        self._has_run_out = False
         self._described = described(settings, method.model_copy(update={"schedule": self.schedule}), setup)
         self._trip_bytes = trip_bytes(first, job.pipeline.upload)
         self._checkpoints: Checkpoints | None = None
@@ -90,60 +100,130 @@ class Simulation:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """Of each part of the data."""
-        parts = dict(self._job.populations)
+        parts = dict(self.job.populations)
         if self._setup.unseen:
             parts["unseen"] = read_clients(self._setup.unseen, "test", torch.float32, False)
         return {purpose: fingerprint(clients) for purpose, clients in parts.items()}
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must stay the same for the run to go on."""
+        planned = {"number of rounds that its noise is for": self.settings.rounds}
+        facts = {"data": self.fingerprint, "engine path": self.engine.path} | self._described
+        return facts | (planned if self.safeguards.depends_on_rounds else {})
+
     def keep_checkpoints(self, folder: Path) -> None:
         """Go on from the one in `folder`, if there is one. The caller must have claimed the folder."""
-        settings, identity = self._settings, {"data": self.fingerprint, "engine path": self.engine.path}
-        checkpoints = Checkpoints(folder, self._job, identity | self._described, settings.checkpoint_every)
-        if progress := checkpoints.read():
-            if len(progress.history) > settings.rounds:
-                raise ValueError(f"the run is already at round {len(progress.history):,}, past {settings.rounds:,}")
-            self._go_on_from(progress)
+        every, spends = self.settings.checkpoint_every, self.safeguards.is_private
+        checkpoints = Checkpoints(folder, [self.job], self.identity, every, spends)
+        stored = checkpoints.read()
+        self.take_up(stored.runs[0] if stored else None, folder / LEDGER, checkpoints.identity)
         self._checkpoints = checkpoints
 
+    def take_up(self, progress: Progress | None, ledger: Path, identity: str) -> None:
+        """Go on from a checkpoint, with all that the ledger shows to be spent."""
+        if progress and len(progress.history) > (rounds := self.settings.rounds):
+            raise ValueError(f"the run is already at round {len(progress.history):,}, past {rounds:,}")
+        self._go_on_from(progress or self.progress, (ledger, identity))
+        if self.safeguards.is_spent and not self.history:
+            raise ValueError(f"{ledger} shows the privacy budget spent, and no checkpoint holds what it bought")
+
     def run(self, on_round: Callbacks = None) -> None:
-        callbacks = listed(on_round)
+        callbacks, checkpoints, state = listed(on_round), self._checkpoints, Stored([self.progress])
+        with self.running(callbacks):
+            while not self.is_over:
+                with checkpoints.after(state) if checkpoints else nullcontext():
+                    if row := self.train_round():
+                        self.end_round(row, callbacks)
+        if checkpoints:
+            checkpoints.write(state)
+
+    @contextmanager
+    def running(self, callbacks: list[Callback]) -> Iterator[None]:
         with _plain_torch(), use_cores(self.workers), closing(self._engine), ExitStack() as logs:
             for log in (each for each in callbacks if isinstance(each, TensorBoard)):
                 logs.callback(log.close)
-            while not self.is_over:
-                self.history.append(row := self._round())
-                self._keep(row)
-                self._call(callbacks, row)
-                if self._checkpoints:
-                    self._checkpoints.offer(self._progress)
-        if self._checkpoints:
-            self._checkpoints.write(self._progress)
+            yield
+        if self.is_spent:
+            warn(f"the privacy budget is spent after round {len(self.history):,} of {self.settings.rounds:,}")
+
+    def train_round(self) -> Row | None:
+        """Up to the server's step. Returns the figures for `end_round`, or `None` if the privacy budget has run out."""
+        start, server, safeguards = time.perf_counter(), self._server, self.safeguards
+        try:
+            self._fill_buffer()
+            while tasks := server.awaited:  # clients train only now, all together, and never if they are cancelled
+                self._setbacks.trained(len(tasks), server.receive(safeguards.train(tasks)))
+                self._fill_buffer()
+            step = safeguards.step(server)
+        except Spent:
+            self._has_run_out = True
+            return None
+        self._timeline.after_step(step.round, server.state.in_flight)
+        self._setbacks.stepped(step, step.round == self.settings.rounds, safeguards.hides_clients)
+        row = {"round": step.round, "seconds": time.perf_counter() - start} | self._figures(step)
+        return with_notes(row | safeguards.figures(), step.figures, METRICS)
+
+    def end_round(self, figures: Row, callbacks: list[Callback]) -> None:
+        """Evaluate the model as it is now."""
+        start, round_ = time.perf_counter(), figures["round"]
+        scores = self._scores(round_, in_full=self.safeguards.is_spent)
+        timed = {"round": round_, "seconds": figures["seconds"] + time.perf_counter() - start}
+        self.history.append(
+            row := with_notes(timed | scores, {key: figures[key] for key in figures if key not in timed})
+        )
+        self._keep(row)
+        self._call(callbacks, row)
+
+    def restart(self, now: float) -> None:
+        """After an outage between two rounds. The trips that were under way are lost."""
+        self._server.lose_all()
+        self.progress.trips.restart(now)
+
+    @property
+    def current(self) -> Snapshot:
+        """The server's model. It may be replaced between `train_round` and `end_round`, before any task has it."""
+        return self._server.state.model
+
+    @current.setter
+    def current(self, model: Snapshot) -> None:
+        self._server.state.model = model
+
+    def is_last(self, round_: int) -> bool:
+        """Of the round that has just been trained."""
+        return round_ >= self.settings.rounds or self.safeguards.is_spent
 
     @property
     def is_over(self) -> bool:
-        last, settings = self.history[-1] if self.history else {}, self._settings
-        has_ended = len(self.history) >= settings.rounds or self._progress.stopped_of == settings.rounds
-        return has_ended or settings.reached(last.get("accuracy")) or self.stopped_early
+        last, settings = self.history[-1] if self.history else {}, self.settings
+        has_ended = len(self.history) >= settings.rounds or self.progress.stopped_of == settings.rounds
+        return has_ended or settings.reached(last.get("accuracy")) or self.stopped_early or self.is_spent
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the privacy budget ends the run before its last round."""
+        return (self._has_run_out or self.safeguards.is_spent) and len(self.history) < self.settings.rounds
 
     @property
     def stopped_early(self) -> bool:
-        stopping, rounds = self._settings.early_stopping, len(self.history)
-        is_evaluated = rounds % self._settings.eval_every == 0
-        return bool(stopping and is_evaluated and rounds - self._progress.kept.round >= stopping.patience)
+        stopping, rounds = self.settings.early_stopping, len(self.history)
+        is_evaluated = rounds % self.settings.eval_every == 0
+        return bool(stopping and is_evaluated and rounds - self.progress.kept.round >= stopping.patience)
 
     def result(self) -> Result:
-        job, state, (round_, snapshot, scored, states) = self._job, self._server.state, self._progress.kept
+        job, state, (round_, snapshot, scored, states) = self.job, self._server.state, self.progress.kept
         history = pl.DataFrame(self.history or {"round": [], "seconds": []}, infer_schema_length=None)
         history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
         history = history.select(
             sorted(history.columns, key=lambda name: name.startswith((CLASS_COLUMN, LAYER_COLUMN)))
         )
-        tally = self._progress.tally
+        tally, safeguards = self.progress.tally, self.safeguards
+        clients = client_table(job, scored, tally, self._slowness, self.measures, self._setup.domains)
         return Result(
             trained_copy(job, snapshot),
             history,
-            client_table(job, scored, tally, self._slowness, self.measures, self._setup.domains),
-            label_table(job.train, self._classes if job.classes else ()),
+            safeguards.shown(clients),
+            label_table(job.train, self._classes if job.classes and not self.job.pipeline.is_differential else ()),
             tally.failures,
             self.engine,
             len(state.in_flight) + len(state.buffered),
@@ -152,31 +232,32 @@ class Simulation:
             self.measures,
             self._name,
             self._described,
+            safeguards.guarantee(),
         )
 
-    def _go_on_from(self, progress: Progress) -> None:
-        job, settings = self._job, self._settings
-        self._progress, self.history = progress, progress.history
-        population = job.train.has_data, settings.seed, self._slowness
-        self._server = Server(
-            job.pipeline, progress.server, job.view.layers, *population, self._replay, settings.rounds
-        )
-        self._timeline = Timeline(settings.clock, self._slowness, settings.seed, progress.trips)
+    def _go_on_from(self, progress: Progress, ledger: tuple[Path, str] | None = None) -> None:
+        job, settings, safeguards = self.job, self.settings, self.safeguards
+        self.progress, self.history = progress, progress.history
+        progress.spending = safeguards.go_on_from(progress.spending, ledger)
+        population = job.train.has_data, safeguards.seed, self._slowness
+        limits = settings.rounds, safeguards.budget.turns_left if safeguards.budget else None
+        self._server = Server(safeguards.pipeline, progress.server, job.view.layers, *population, self._replay, *limits)
+        self._timeline = Timeline(settings.clock, self._slowness, safeguards.seed, progress.trips)
         self._setbacks = Setbacks(job.train, progress.server, bool(job.pipeline.screens), progress.tally)
 
     def _states(self, matched: Any) -> dict[int, Any]:
         return matched(self._server.state.clients) if matched else {}
 
     def _keep(self, row: Row) -> None:
-        kept, state = self._progress.kept, self._server.state
+        kept, state = self.progress.kept, self._server.state
         if kept.round and not self._is_better(row, self.history[kept.round - 1]):
             return
         scored = (test.latest if (test := self._evaluations.get("test")) else None) or kept.scored
         states = {} if self._validates else dict(state.clients) if self._watched else state.clients
-        self._progress.kept = Kept(row["round"], state.model, scored, states)
+        self.progress.kept = Kept(row["round"], state.model, scored, states)
 
     def _is_better(self, row: Row, best: Row) -> bool:
-        every, stopping = self._settings.eval_every, self._settings.early_stopping
+        every, stopping = self.settings.eval_every, self.settings.early_stopping
         if stopping and self._watched:  # a last round between two evaluations would not compete in a longer run
             is_due = row["round"] % every == 0
             return (
@@ -192,30 +273,17 @@ class Simulation:
         if any(each.stops for each in told):
             row |= self._scores(row["round"], in_full=True)
             self._keep(row)
-            self._progress.stopped_of = self._settings.rounds
+            self.progress.stopped_of = self.settings.rounds
 
     def _model_after(self, round_: int) -> nn.Module:
         if round_ != len(self.history):
             raise ValueError(f"round {round_}'s model is gone; take row.model during the callback")
-        return trained_copy(self._job, self._server.state.model)
-
-    def _round(self) -> Row:
-        start, server = time.perf_counter(), self._server
-        self._fill_buffer()
-        while tasks := server.awaited:  # clients train only now, all together, and never if they are cancelled
-            self._setbacks.trained(len(tasks), server.receive(self._engine.train(tasks)))
-            self._fill_buffer()
-        step = server.step()
-        self._timeline.after_step(step.round, server.state.in_flight)
-        self._setbacks.stepped(step, step.round == self._settings.rounds)
-        scores = self._scores(step.round)
-        row = {"round": step.round, "seconds": time.perf_counter() - start} | scores | self._figures(step)
-        return with_notes(row, step.figures, METRICS)
+        return trained_copy(self.job, self.current)
 
     def _scores(self, round_: int, in_full: bool = False) -> Row:
         scores: Row = {}
         for purpose, evaluation in self._evaluations.items():
-            found = (evaluation.in_full if in_full else evaluation)(self._server.state.model, round_)
+            found = (evaluation.in_full if in_full else evaluation)(self.current, round_)
             scores |= found if purpose == "test" else {each.validation: found[each.name] for each in self.measures}
             if purpose == "validation" and self._watched and found["test_loss"] and found[self._watched.name] is None:
                 raise TrainingError(f"early stopping watches {self._watched.title}, which no validation client has")
@@ -225,7 +293,7 @@ class Simulation:
         """Until the server is ready, and has heard whatever it asks of the step's clients."""
         self._pass_time()
         while tasks := self._server.unasked:
-            self._setbacks.asked(len(tasks), self._server.hear(self._engine.ask(tasks)))
+            self._setbacks.asked(len(tasks), self._server.hear(self.safeguards.ask(tasks)))
             self._pass_time()
         self._server.brief()
 
@@ -237,6 +305,8 @@ class Simulation:
                 number, returned = timeline.advance()
                 (server.arrive if returned else server.lose)(number)
                 self._setbacks.ended(number, returned)
+            elif not server.ready and (budget := self.safeguards.budget) and budget.has_retired:
+                raise Spent
             elif not server.ready:
                 raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
 
@@ -247,7 +317,7 @@ class Simulation:
             "failed": len(step.failures),
             "lost": step.lost,
             "discarded": step.discarded,
-            "virtual_time": self._progress.trips.now,
+            "virtual_time": self.progress.trips.now,
             "trips": state.trips,
             "bytes_sent": state.trips * down + state.uploads * up + state.extra_bytes,
             "staleness": sum(staleness) / len(staleness) if staleness else None,

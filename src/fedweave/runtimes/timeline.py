@@ -25,6 +25,9 @@ class Trips:
     held: dict[int, list[tuple[int, bool]]] = field(default_factory=dict)
     """By the version until which the schedule holds them back."""
 
+    def restart(self, now: float) -> None:
+        self.now, self.ends, self.held = max(self.now, now), [], {}
+
 
 class Timeline:
     """Trips end in order of time, then of number. Nothing sleeps."""

@@ -14,11 +14,14 @@ from torch import Tensor
 
 from fedweave.core.cores import on_all_cores
 from fedweave.core.memory import require_memory
+from fedweave.core.randomness import derive
 from fedweave.data.preprocessing import usable_deviation
 from fedweave.data.tables.cells import Kind
 
 _MOST_CATEGORIES = 100
 _LEAST_ROWS = 2  # what only one row has is a name or a note, from which a model can learn nothing but that row
+_BUCKETS = 32
+_USUAL_DATE = 18_000.0, 3650.0  # in days: about 2020, and ten years
 _BLOCK_VALUES = 1 << 20
 
 
@@ -43,6 +46,18 @@ class Column:
     """Each is an input of 0 or 1. Any other category is zero in all."""
     marks_missing: bool = False
     """Whether one more input says that the cell is empty. An empty number counts as the mean."""
+    buckets: int = 0
+    """Where the categories must stay unknown, each goes by its hash into one of so many inputs."""
+    squashes: bool = False
+    """Where a number's scale must stay unknown, it is taken through asinh, which grows as a logarithm does."""
+
+    @classmethod
+    def fixed(cls, name: str, kind: Kind, standardise: bool) -> Self:
+        if kind == "category":
+            return cls(name, kind, buckets=_BUCKETS)
+        if kind == "date" and standardise:
+            return cls(name, kind, *_USUAL_DATE, marks_missing=True)
+        return cls(name, kind, marks_missing=True, squashes=standardise)
 
     @classmethod
     def fit(cls, cells: pl.Series, kind: Kind, standardise: bool) -> Self | None:
@@ -62,9 +77,17 @@ class Column:
     def inputs(self) -> dict[str, pl.Expr]:
         cells = pl.selectors.by_name(self.name).as_expr()
         found = {f"{self.name} = {category}": cells.eq_missing(category) for category in self.categories}
+        hashed = cells.map_batches(self._buckets_of, pl.Int64, is_elementwise=True)
+        found |= {f"{self.name} in bucket {at}": hashed.eq_missing(at) for at in range(self.buckets)}
         if self.kind != "category":
-            found[self.name] = ((cells - self.mean) / self.deviation).fill_null(0)
+            scaled = (cells - self.mean) / self.deviation
+            found[self.name] = (scaled.arcsinh() if self.squashes else scaled).fill_null(0)
         return found | ({f"{self.name} is missing": cells.is_null()} if self.marks_missing else {})
+
+    def _buckets_of(self, cells: pl.Series) -> pl.Series:
+        """Polars' own hash may change between its releases."""
+        known = {name: derive(0, name) % self.buckets for name in cells.drop_nulls().unique()}
+        return cells.replace_strict(known, default=None, return_dtype=pl.Int64)
 
 
 @dataclass(frozen=True)
@@ -89,6 +112,10 @@ class TableEncoding:
             listed = ", ".join(map(repr, unused[:10]))
             warnings.warn(f"left out the columns that are empty or whose text never repeats: {listed}", stacklevel=2)
         return cls(used)
+
+    @classmethod
+    def fixed(cls, table: Table, standardise: bool) -> Self:
+        return cls(tuple(Column.fixed(name, kind, standardise) for name, kind in table.kinds.items()))
 
     @classmethod
     def from_json(cls, columns: list[Any]) -> Self:

@@ -154,7 +154,8 @@ def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFr
             names = [each for each in book.sheet_names if name is None or key_of(each) == key_of(name)]
             if name and not names:
                 raise unknown("sheet", name, book.sheet_names)
-            grids = {each: _rows_of(book.get_sheet_by_name(each)) for each in names}
+            merges = file.suffix.lower() != ".ods"  # of which calamine cannot tell the merged cells
+            grids = {each: _rows_of(book.get_sheet_by_name(each, load_merged_cells=merges)) for each in names}
     except CalamineError as error:
         raise ValueError(f"this is not a whole workbook, or it has a password ({error})") from error
     filled = {each: rows for each, rows in grids.items() if rows}

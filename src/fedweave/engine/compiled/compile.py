@@ -34,9 +34,8 @@ def compile_job(job: Job) -> Plans:
     require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
     require(not job.draws_from_globals, "the loss or the augmentation draws from a global random generator")
     local = job.pipeline.local
-    require(
-        not any(map(local.defines, ("objective", "answer"))), f"the local program {local.title} runs the model itself"
-    )
+    runs_model = local.runs_model or any(map(local.defines, ("objective", "answer")))
+    require(not runs_model, f"the local program {local.title} runs the model itself")
     require(not any(job.gradient_hooks), "its parameters have hooks")
     scripted = (isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in job.model.modules())
     require(not any(scripted), "it is TorchScript, or has been through torch.compile")

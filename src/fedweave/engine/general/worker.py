@@ -1,7 +1,7 @@
 """The worker that runs the model itself."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,6 +57,25 @@ class GeneralWorker(Worker):
         if self._training != training:
             self._model.train(training)
             self._training = training
+            for module in self._model.modules() if self.job.freezes_buffers else ():
+                module.training &= not getattr(module, "track_running_stats", False)
+
+    @contextmanager
+    def module(self) -> Iterator[nn.Module]:
+        if not self.job.pipeline.local.runs_model:
+            super().module()
+        self._set_mode(True)
+        self._load(self.weights)
+        try:
+            with torch.enable_grad():
+                yield self._model
+        finally:
+            self._training = None  # the program may have changed it
+            self._model.zero_grad()
+        self._reclaim(self.weights)
+        for at in self._narrow:  # these are rounded copies, and a value that is as it was keeps its digits
+            own, wide = self._parameters[at].data, self._loaded[at]
+            wide.copy_(wide.where(wide.to(own.dtype) == own, own))
 
     def begin(self, task: Task) -> None:
         super().begin(task)

@@ -39,7 +39,7 @@ class _Symbolic(Workspace):
         self.vectors = [np.eye(1, 1 + gradients)[0] for _ in (self.start, self.weights)]
         self.points: list[np.ndarray] = []
         self.calls_made = 0
-        self._rows, self._gradients, self._calls = rows, gradients, calls
+        self.size, self._gradients, self._calls = rows, gradients, calls
 
     def run(self, program: LocalProgram) -> "_Symbolic":
         self._program = type(program).__name__
@@ -48,7 +48,7 @@ class _Symbolic(Workspace):
 
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
         for epoch in range(epochs):
-            for batch in cut_into_batches(epoch, self._rows, size):
+            for batch in cut_into_batches(epoch, self.size, size):
                 self.steps += 1
                 yield batch
 
@@ -82,4 +82,4 @@ class _Symbolic(Workspace):
         )
 
     reached = total_loss = tensor = parameters = length = load = save = _refuse  # type: ignore[assignment]
-    buffers = aside = take = loss = _refuse  # type: ignore[assignment]
+    buffers = aside = take = loss_function = batch_of = _refuse  # type: ignore[assignment]

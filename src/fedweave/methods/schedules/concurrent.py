@@ -27,8 +27,16 @@ class Concurrent(Schedule):
         return 1
 
     @property
+    def fewest_updates(self) -> int:
+        return self.most_updates or 1
+
+    @property
     def versions_in_use(self) -> int:
-        return max((self.concurrency or 1) // (self.most_updates or 1), 1)
+        return max((self.concurrency or 1) // self.fewest_updates, 1)
+
+    def turns_needed(self, rounds: int, clients: int) -> int:
+        """Even if the fastest clients use up theirs, enough others are left to fill the last buffer."""
+        return min((rounds - 1) * self.fewest_updates // (clients - self.fewest_updates + 1) + 1, rounds)
 
     def select(self, roster: Roster, state: list[int] | None) -> tuple[list[int], list[int] | None]:
         """The state is candidates that were drawn ahead."""
@@ -50,7 +58,7 @@ class Concurrent(Schedule):
         return list(chosen), candidates
 
     def ready(self, roster: Roster, state: Any) -> bool:
-        return len(roster.buffered) >= (self.most_updates or 1)
+        return len(roster.buffered) >= self.fewest_updates
 
     def batch(self, roster: Roster, state: Any) -> list[Task]:
         return list(islice(roster.buffered.values(), self.most_updates))

@@ -1,13 +1,15 @@
 """Superquantile aggregation (Simplicial-FL): Pillutla et al., arXiv 2112.09429."""
 
+import math
 import warnings
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedweave.core.parts import Screen
 from fedweave.core.updates import PerRow
+from fedweave.privacy.quantile import Histogram
 
 _ROUNDING = 1e-12  # without it, one more client would get a weight near 1e-16, and would train
 
@@ -21,6 +23,28 @@ class Superquantile(Screen):
         default="exact", description="`exact` takes part of the client at the tail's edge; the paper's `filter` all."
     )
     shares: Literal["rows", "equal"] = Field(default="rows", description="What a client's share of the cohort is.")
+    loss_bound: float | None = Field(
+        default=None, gt=0, description="Under privacy, the top of the losses' histogram. Default: 2 ln(classes)."
+    )
+    bins: int = Field(default=32, ge=2, le=4096, description="Of that histogram; a power of two for a tree.")
+    histogram: Literal["tree", "flat"] = Field(
+        default="tree", description="`tree` also counts runs of bins, so that a tail's count has less noise."
+    )
+    noise_ratio: float = Field(
+        default=3.0, ge=0.01, le=1e3, description="Its noise multiplier over the updates'. 3 spends a tenth on it."
+    )
+
+    @model_validator(mode="after")
+    def _tree_is_whole(self) -> Self:
+        if self.histogram == "tree" and self.bins.bit_count() != 1:
+            raise ValueError(f"a tree needs a power of two as its bins, not {self.bins}")
+        return self
+
+    def histogram_for(self, classes: int) -> Histogram:
+        """`classes` is 0 unless the loss is cross-entropy. The bound must not be read off clients' losses."""
+        if not (self.loss_bound or classes > 1):
+            raise ValueError("under privacy, superquantile sees losses as a histogram; set its loss_bound to their top")
+        return Histogram(self.histogram, self.bins, self.loss_bound or 2 * math.log(classes))
 
     def weigh(self, losses: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if self.theta < 1 and self.theta * (cohort := np.count_nonzero(weights)) < 2:

@@ -52,6 +52,10 @@ class Audit:
             raise ValueError(
                 "an audit attacks the clients of one run, so it takes no leave_out; add --set leave_out=none"
             )
+        if experiment.clusters or experiment.method.privacy or experiment.method.is_differential:
+            raise ValueError(
+                "an audit attacks the single, exact updates of one server, so it takes no privacy or clusters"
+            )
         experiment = experiment.model_copy(update={"target_accuracy": None})  # it would hide the defences' cost
         self.defences, self.findings = defences(noises, experiment.method.upload), list[Finding]()
         self._made = materials(experiment)

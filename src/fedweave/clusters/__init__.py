@@ -1,0 +1,1 @@
+"""How the heads of clusters learn from each other, whatever carries their messages."""

@@ -1,0 +1,1 @@
+"""Differential privacy and secure sums: their settings, arithmetic and protocol."""

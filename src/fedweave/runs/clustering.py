@@ -1,0 +1,137 @@
+"""Running an experiment that has clusters."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedweave.core.errors import TrainingError, position
+from fedweave.core.loading import load
+from fedweave.core.measures import spelling
+from fedweave.data.federation import Federation
+from fedweave.engine.rows import known_labels, read_rows
+from fedweave.report.page import FILE
+from fedweave.runs.experiment import ClusterSettings, Experiment, NetworkSettings
+from fedweave.runs.folder import HISTORY, RunFolder, require_unused
+from fedweave.runs.paths import with_absolute_paths
+from fedweave.runs.reading import with_settings
+from fedweave.runs.reporting import CLUSTERS, HEADS, report_of
+from fedweave.runs.run import Materials, materials, with_model
+from fedweave.runs.stopping import saving
+from fedweave.runs.tables import flattened
+from fedweave.runtimes.callbacks import Callback, TensorBoard, listed
+from fedweave.runtimes.clusters.cluster import Cluster
+from fedweave.runtimes.clusters.heads import in_cluster, members_of
+from fedweave.runtimes.clusters.network import NetworkSimulation
+from fedweave.runtimes.clusters.result import ClusterResult
+
+
+class Clustered:
+    """An experiment's clusters, ready to train."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        assert experiment.clusters
+        given = experiment.clusters
+        own = {name: _own_experiment(experiment, name, each) for name, each in given.items()}
+        experiment = experiment.private_if(any(each.method.is_differential for each in own.values()))
+        network = experiment.network or NetworkSettings()
+        reader = next((each.model for each in own.values() if each.model and each.model.reads_sequences), None)
+        self.data = materials(experiment.model_copy(update={"model": reader or experiment.model})).data
+        self.materials: dict[str, Materials] = {}
+        clusters, setups = {}, {}
+        for name, data in _dealt(self.data, given, network.split).items():
+            with in_cluster(name):
+                self.materials[name] = made = with_model(own[name], data)
+                setups[name], about = made.setup(experiment), given[name]
+                facts = own[name].method, about.family, about.mass
+                clusters[name] = Cluster(made.model, data, None, *facts, clock=own[name].clock)
+        members = members_of(clusters, setups, network, experiment, self.data.public, None)
+        self.simulation = NetworkSimulation(members, network, experiment)
+        self.heads = {
+            name: self.materials[name].resolved(each.model_copy(update={"data": experiment.data}), members[name].run)
+            for name, each in own.items()
+        }
+        resolved = {name: _resolved(each, self.heads[name]) for name, each in given.items()}
+        found = {"clusters": resolved, "network": network, "partition": self.data.partition}
+        self.experiment = with_absolute_paths(experiment.model_copy(update=found))
+
+
+class Clustering(Clustered):
+    """Each head gets a run folder inside the experiment's. One that is refused leaves no folder behind."""
+
+    result: ClusterResult
+
+    def __init__(self, experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
+        if folder and not resumes:
+            require_unused(folder)
+        super().__init__(experiment)
+        self._callbacks = listed([load(each) for each in experiment.on_round or ()])
+        self._logs = {name: TensorBoard("") for name in self.heads if experiment.tensorboard}
+        self.folder = RunFolder(folder, "clusters", resumes)
+        with self.folder.unless_refused():
+            self.simulation.keep_checkpoints(self.folder.path)
+            self.folder.begin(self.experiment, {})  # the checkpoint notices other data
+
+    def train(self, on_round: Callback) -> None:
+        """However it ends, the rounds that finished are saved."""
+        for name, log in self._logs.items():
+            log.folder = self.folder.path / "tensorboard" / name
+        with self.folder, saving(self._save):
+            try:
+                self.simulation.run(lambda name: [on_round, *self._callbacks, *listed(self._logs.get(name))])
+            except ValueError as error:  # from a part; it is too late to be a refusal
+                raise TrainingError(str(error)) from error
+
+    def _save(self, status: str) -> None:
+        self.result = result = self.simulation.result()
+        for name, head in result.heads.items():
+            with RunFolder(self.folder.path / HEADS / name, name, True) as own:
+                own.begin(self.heads[name], {}, self.data, cluster=name)
+                own.save(head, status)
+        self.folder.write_csv(HISTORY, result.history)
+        self.folder.write_csv(CLUSTERS, result.table)
+        self.folder.write_summary(status, result.summary, next(iter(result.heads.values())).measures)
+        report_of([self.folder.path]).save(self.folder.path / FILE)
+
+
+def _own_experiment(experiment: Experiment, name: str, cluster: ClusterSettings) -> Experiment:
+    changes = {key: value for key in ("model", "method", "clock") if (value := getattr(cluster, key)) is not None}
+    with in_cluster(name):
+        return with_settings(experiment, {"clusters": None, "network": None} | flattened(changes))
+
+
+def _resolved(cluster: ClusterSettings, own: Experiment) -> ClusterSettings:
+    assert own.model
+    return cluster.model_copy(update={"model": own.model.table(), "method": {"privacy": False} | own.method.table()})
+
+
+def _dealt(data: Federation, clusters: dict[str, ClusterSettings], split: str) -> dict[str, Federation]:
+    """A cluster has the clients that it names, or those of the domain of its name. The rest are shared out."""
+    everyone, homes = list(dict.fromkeys([*data.train, *(data.test or ())])), dict[Any, str]()
+    for name, cluster in clusters.items():
+        of_domain = [client for client, domain in (data.domains or {}).items() if spelling(str(domain)) == name]
+        named = [everyone[position("client", each, everyone, "clients")] for each in cluster.clients or ()]
+        for client in named or of_domain:
+            if homes.setdefault(client, name) != name:
+                raise ValueError(f"client {client} is in the clusters {homes[client]} and {name}, and may be in one")
+    rest, empty = (
+        [each for each in everyone if each not in homes],
+        [each for each in clusters if each not in homes.values()],
+    )
+    if rest and not empty:
+        raise ValueError(f"{len(rest):,} clients are in no cluster, such as {rest[0]}; add a cluster that names none")
+    for part, rows in ((data.train, rest), (data.test or {}, [each for each in rest if each not in data.train])):
+        own = [each for each in rows if each in part]
+        if split == "classes":
+            own.sort(key=lambda client: _largest_class(data, part[client]))
+        homes |= {client: empty[at * len(empty) // len(own)] for at, client in enumerate(own)}
+    if idle := clusters.keys() - {homes[client] for client in data.train}:
+        raise ValueError(f"the cluster {min(idle)} gets none of the {len(data.train):,} clients; use fewer clusters")
+    return {name: data.only({client for client, home in homes.items() if home == name}) for name in clusters}
+
+
+def _largest_class(data: Federation, rows: Any) -> int:
+    if not data.classes:
+        raise ValueError('network.split = "classes" needs one class label per row')
+    return int(np.bincount(np.asarray(known_labels(read_rows(rows, torch.float32, True)))).argmax())

@@ -1,0 +1,1 @@
+"""Simulating several clusters and the network between their heads."""
