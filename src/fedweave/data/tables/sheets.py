@@ -155,7 +155,7 @@ def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFr
             if name and not names:
                 raise unknown("sheet", name, book.sheet_names)
             merges = file.suffix.lower() != ".ods"  # of which calamine cannot tell the merged cells
-            grids = {each: _rows_of(book.get_sheet_by_name(each, load_merged_cells=merges)) for each in names}
+            grids = {each: _rows_of(book.get_sheet_by_name(each, load_merged_cells=merges), merges) for each in names}
     except CalamineError as error:
         raise ValueError(f"this is not a whole workbook, or it has a password ({error})") from error
     filled = {each: rows for each, rows in grids.items() if rows}
@@ -168,10 +168,10 @@ def _workbook_cells(file: Path, name: str | None, wanted: set[str]) -> pl.DataFr
     return pl.DataFrame([pl.Series(str(at), list(map(_as_text, each)), pl.String) for at, each in enumerate(columns)])
 
 
-def _rows_of(sheet: Any) -> list[list[object]]:
+def _rows_of(sheet: Any, merges: bool) -> list[list[object]]:
     """A cell that is merged over several rows holds for each."""
     rows = sheet.to_python(skip_empty_area=False)
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else ():
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     return rows
