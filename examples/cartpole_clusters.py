@@ -47,8 +47,8 @@ def reinforce(policy: nn.Module, work: fw.Workspace) -> None:
 
 def imitate_the_best(policy: nn.Module, work: fw.Workspace) -> None:
     """The cross-entropy method: learn the actions of the longest of a few episodes."""
-    random, optimizer = work.random("episodes"), torch.optim.SGD(policy.parameters(), lr=0.2)
-    seen, taken = max((play(policy, random) for _ in range(3)), key=lambda episode: len(episode[1]))
+    random, optimizer = work.random("episodes"), torch.optim.SGD(policy.parameters(), lr=0.5)
+    seen, taken = max((play(policy, random) for _ in range(5)), key=lambda episode: len(episode[1]))
     for _ in range(3):
         optimizer.zero_grad()
         F.cross_entropy(policy(seen), taken).backward()
@@ -58,11 +58,12 @@ def imitate_the_best(policy: nn.Module, work: fw.Workspace) -> None:
 def evolve(policy: nn.Module, work: fw.Workspace) -> None:
     """An evolution strategy, with no gradient: of two opposite changes to the weights, move toward the better."""
     random, weights = work.random("mutation"), parameters_to_vector(policy.parameters()).detach()
-    change, returns = 0.3 * torch.from_numpy(random.standard_normal(len(weights), np.float32)), []
+    change, returns = 1.0 * torch.from_numpy(random.standard_normal(len(weights), np.float32)), []
+    start = random.integers(2**31)  # the same for both, so that only the change differs
     for sign in (1, -1):
         vector_to_parameters(weights + sign * change, policy.parameters())
-        returns.append(len(play(policy, random)[1]))
-    vector_to_parameters(weights + change * (returns[0] - returns[1]) / sum(returns), policy.parameters())
+        returns.append(len(play(policy, np.random.default_rng(start))[1]))
+    vector_to_parameters(weights + 3 * change * (returns[0] - returns[1]) / sum(returns), policy.parameters())
 
 
 def mean_return(policy: nn.Module) -> float:

@@ -27,7 +27,7 @@ METHODS = {
 }
 _DISTRIBUTED = {"method.privacy.secure": True}
 # Nearly every update is clipped, so the server's rate stands for the clip as well.
-_GRID = {"method.server.lr": (0.1, 0.3, 1.0, 3.0), "method.server.momentum": (0.5, 0.9)}
+_GRID = {"method.server.lr": (0.03, 0.1, 0.3, 1.0, 3.0), "method.server.momentum": (0.0, 0.5, 0.9)}
 
 
 @cache
@@ -45,20 +45,20 @@ def _at(settings: dict[str, Any], epsilon: float | None) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if "privacy" not in key} | {"method.privacy": None}
 
 
-def _accuracy(data: str, settings: dict[str, Any], validates: bool = False) -> float:
+def _last(data: str, settings: dict[str, Any], validates: bool = False, column: str = "accuracy") -> float:
     experiment = read_experiment(_FILE, {"workers": 1} | settings)
     name = json.dumps([data, validates, experiment.table()])
     history = kept(name, lambda: Simulation(_setups(data)[validates], experiment.method, experiment))
-    return history["accuracy"][-1] if len(history) == experiment.rounds else 0.0
+    return history[column][-1] if len(history) == experiment.rounds else 0.0
 
 
 def _tuned(data: str, settings: dict[str, Any]) -> dict[str, Any]:
     trials = [settings | dict(zip(_GRID, values, strict=True)) for values in product(*_GRID.values())]
-    return max(trials, key=lambda trial: _accuracy(data, trial, True))
+    return max(trials, key=lambda trial: _last(data, trial, True))
 
 
 def _cell(data: str, settings: dict[str, Any]) -> str:
-    found = [100 * _accuracy(data, settings | {"seed": seed}) for seed in SEEDS]
+    found = [100 * _last(data, settings | {"seed": seed}) for seed in SEEDS]
     return f"{fmean(found):.1f} ({min(found):.1f} to {max(found):.1f})"
 
 
@@ -71,6 +71,9 @@ def _against_epsilon(data: str) -> None:
         best["FedBuff, distributed noise", epsilon] = own | _DISTRIBUTED if epsilon else own
     cells = dict(zip(best, on_all_cores(_cell, [(data, each) for each in best.values()]), strict=True))
     rates = {case: " / ".join(f"{own[key]:g}" for key in _GRID) for case, own in best.items()}
+    for name in ("FedAvgM, central noise, capped", "FedBuff, central noise"):
+        times = (_last(data, best[name, 8] | {"seed": seed}, column="virtual_time") for seed in SEEDS)
+        print(f"{name}: a virtual time of {fmean(times):.0f}\n")
     methods = list(dict.fromkeys(method for method, _ in best))
     for title, table in (("Accuracy in percent: mean and range", cells), ("Server rate / momentum", rates)):
         rows = [

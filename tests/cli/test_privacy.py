@@ -70,7 +70,7 @@ def test_a_public_share_belongs_to_no_client():
     x = np.arange(200.0)[:, None]
     data = fw.split_clients(x, np.arange(200) % 2, client=np.arange(200) // 50, public=0.25, standardise=False)
     parts = [data.public, *(x for x, _ in (*data.train.values(), *data.test.values()))]
-    assert len(data.public) == 50 and sorted(value for part in parts for value in part.flatten().tolist()) == [
+    assert 30 < len(data.public) < 70 and sorted(value for part in parts for value in part.flatten().tolist()) == [
         *range(200)
     ]
 
@@ -153,6 +153,13 @@ def test_a_number_of_clusters_can_share_a_rule_and_be_extended():
     fedweave("resume run --rounds 10")
     assert len({file.read_bytes() for file in Path("run").glob("clusters/*/model.safetensors")}) == 1
     assert summary("run")["round"] == 10
+
+
+def test_private_clients_are_not_placed_by_their_labels_and_a_heads_epsilon_is_for_its_own():
+    patients().write_csv("patients.csv")
+    line = f"run {TABLE} --set clusters=2 --rounds 1 {DP}"
+    assert "places clients by their labels" in fedweave(f"{line} --set network.split=classes", 2).output
+    assert "each client of this cluster, and of no other" in fedweave(line).output
 
 
 def test_a_cluster_takes_the_domain_of_its_name():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedweave as fw
+from fedweave.methods.local.per_record import clipped_sum
 from support import SCHEDULES, Forward, assert_close, assert_same_result, built_in, clients, flat, mlp
 
 SITES = clients([120, 60, 200, 90, 60, 60])
@@ -134,3 +135,45 @@ def test_it_combines_with_secure_sums_and_repeats_only_when_asked_to():
 def test_a_model_whose_rows_are_not_apart_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
         run(copy.deepcopy(model), SITES, noise_multiplier=1)
+
+
+class Running(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(16), persistent=False)
+
+    def forward(self, x):
+        self.mean.lerp_(x.detach().mean(0), 1e-4)
+        return x - self.mean
+
+
+def test_running_statistics_of_ones_own_are_refused():
+    with pytest.raises(ValueError, match="buffers change as it runs"):
+        run(mlp(Running()), SITES, noise_multiplier=1)
+
+
+def on_tokens(pool, **embedding):
+    layers = {"embed": nn.Embedding(50, 8, **embedding), "out": nn.Linear(8, 3)}
+    tokens = torch.randint(1, 20, (40, 5)), torch.randint(0, 3, (40,))
+    return Forward(lambda own, x: own.out(pool(own.embed(x), x)), **layers), [tokens]
+
+
+def test_with_tokens_rows_that_mix_are_refused_and_a_masked_mean_is_not():
+    with pytest.raises(ValueError, match="mix no rows"):
+        run(*on_tokens(lambda h, _: (h.mean(1) @ h.mean(1).T).softmax(1) @ h.mean(1)), noise_multiplier=1)
+    assert run(*on_tokens(lambda h, x: h.sum(1) / (x != 0).sum(1, keepdim=True)), noise_multiplier=1).epsilon
+
+
+def test_a_layer_that_writes_to_its_weights_does_not_show_which_tokens_occur():
+    model, train = on_tokens(lambda h, _: h.mean(1), max_norm=0.1)
+    assert_close(flat(run(model, train, noise_multiplier=1, lr=1e-7).model), flat(model))
+
+
+def test_bfloat16_gradients_are_clipped_and_summed_in_float32():
+    model = nn.Linear(6, 3).bfloat16()
+    sums = [
+        clipped_sum(model, F.cross_entropy, torch.full((rows, 6), 9.0).bfloat16(), torch.zeros(rows).long(), 0.01)
+        for rows in (1000, 1001)
+    ]
+    assert torch.cat([(sums[1][key] - sums[0][key]).flatten() for key in sums[0]]).norm() <= 0.0101
+    assert run(model, SITES[:1], noise_multiplier=1).epsilon

@@ -141,9 +141,45 @@ def test_batch_norm_trains_as_it_is_tested_with_its_statistics_frozen():
     assert_close(flat(model) - flat(result.model), plain_update(model.eval(), flat(model), TRAIN[0]))
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(6), persistent=False)
+
+    def forward(self, x):
+        self.mean = 0.5 * self.mean + 0.5 * x.mean(0)
+        return x - self.mean
+
+
+def test_a_buffer_that_is_not_saved_carries_nothing_from_one_client_to_the_next():
+    model, train = nn.Sequential(Centred(), mlp()), clients([10] * 40)
+    method = fw.Method(privacy=dp(noise_multiplier=1, clip=0.01, reproducible=True))
+    usual, other = (
+        flat(fw.simulate(model, [(train[0][0] + shift, train[0][1]), *train[1:]], method=method, rounds=1).model)
+        for shift in (0, 1e4)
+    )
+    assert 0 < usual.dist(other) <= 2 * 0.01 / 40
+
+
+@pytest.mark.parametrize("settings", [{"private": True}, {"public": 0.2, "standardise": False}])
+def test_one_clients_size_changes_no_other_clients_rows(settings):
+    x, owners = np.arange(301.0)[:, None], np.append(0, np.arange(300) // 10)
+    one, other = (fw.split_clients(x[at:], np.arange(301)[at:] % 2, client=owners[at:], **settings) for at in (0, 1))
+    torch.testing.assert_close(*({**each.train, 0: None} for each in (one, other)), rtol=0, atol=0)
+    assert len({tuple((rows % 10).flatten().tolist()) for rows, _ in one.train.values()}) > 20
+
+
+def test_lazy_clients_need_a_cap_on_their_rows_to_be_weighed_in_a_secure_sum():
+    model, lazy = mlp(), fw.LazyClients(len(TRAIN), TRAIN.__getitem__)
+    with pytest.raises(ValueError, match="max_rows"):
+        fw.simulate(model, lazy, method=fw.Method(privacy=fw.Privacy(secure=True)))
+    secure = fw.simulate(model, lazy, method=fw.Method(privacy=fw.Privacy(secure=True, max_rows=50)), rounds=2)
+    assert_close(flat(secure.model), flat(fw.simulate(model, lazy, method="fedavg", rounds=2).model))
+
+
 def test_a_run_in_which_every_client_fails_says_so():
     broken = [(x * math.nan, y) for x, y in TRAIN]
-    with warnings.catch_warnings(action="ignore"), pytest.raises(fw.TrainingError, match=r"every client failed.*NaN"):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(fw.TrainingError, match=r"no update was used.*NaN"):
         fw.simulate(mlp(), broken, method=method_of("buffered", epsilon=1), rounds=3)
 
 
@@ -160,7 +196,7 @@ def test_a_run_in_which_every_client_fails_says_so():
 )
 def test_secure_sums_give_the_plain_runs_weights_and_batch_norm_statistics(parts, clock):
     model = nn.Sequential(nn.BatchNorm1d(6), mlp())
-    model.register_buffer("constant", torch.tensor([0.1, -math.inf, 1e5]))
+    model.register_buffer("constant", torch.tensor([0.1, -math.inf, -1e9]))
     train = [(300 * x + 1000, y) for x, y in TRAIN]
     plain, secure = (
         fw.simulate(model, train, method=fw.Method(**parts, privacy=privacy), rounds=5, clock=clock)

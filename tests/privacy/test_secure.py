@@ -259,9 +259,9 @@ def test_forged_borrowed_and_too_few_approvals_release_nothing():
             parties.holders[0].release(request(proposal, parties.approvals(proposal), groups))
 
 
-@pytest.mark.parametrize("weight", [0.0, -1.0, 1.5, float("nan")])
+@pytest.mark.parametrize("weight", [0.0, 1e-9, -1.0, 1.5, float("nan")])
 def test_weights_that_would_defeat_the_rule_are_refused(weight):
-    with pytest.raises(Refusal, match="weight must be above 0"):
+    with pytest.raises(Refusal, match="weight must lie from"):
         Parties().send([0], [weight])
 
 

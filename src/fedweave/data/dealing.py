@@ -1,13 +1,12 @@
 """Giving every row to a client."""
 
-import math
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedweave.core.randomness import generator
-from fedweave.data.partitions import Dirichlet, Partition
+from fedweave.data.partitions import Dirichlet, Partition, separate_draws
 from fedweave.data.samples import Categories, Samples, Targets
 from fedweave.data.settings import DataSettings
 
@@ -42,7 +41,10 @@ def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed
         x = partition.as_held(x, owners.codes)
     public = np.empty(0, np.int64)
     if isinstance(data.public, float):
-        public = np.sort(generator(seed, "public").permutation(x.shape[0])[: math.ceil(data.public * x.shape[0])])
+        owned = np.flatnonzero(owners.codes >= 0)
+        public = owned[separate_draws(owners.codes[owned], owners.names, seed, "public") < data.public]
+        if not len(public):
+            raise ValueError(f"data.public = {data.public:g} sets aside none of the {len(owned):,} rows")
         owners = owners._replace(codes=owners.codes.copy())
         owners.codes[public] = -1
     sizes = np.bincount(owners.codes[owners.codes >= 0], minlength=len(owners.names))

@@ -19,7 +19,7 @@ from fedweave.data.encodings import Encoded, Encoding, Scale, fit_encoding, fixe
 from fedweave.data.images import Pictures
 from fedweave.data.inputs import read_new_rows
 from fedweave.data.own import Items, read_own
-from fedweave.data.partitions import Partition, random_ranks
+from fedweave.data.partitions import Partition, random_ranks, ranks_in, separate_draws
 from fedweave.data.preprocessing import Preprocessing
 from fedweave.data.samples import Categories, Targets, make_samples, targets_of
 from fedweave.data.settings import DIGITS, DataSettings, Task
@@ -31,7 +31,7 @@ Pairs = dict[int | str, Rows]
 
 
 class Fitted(dict[int | str, Rows]):
-    """Clients whose preprocessing tells of their rows, which differential privacy therefore refuses."""
+    """Clients that were scaled, split or given drift by each other's rows, which differential privacy refuses."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,7 +157,10 @@ def federate(
     x, places, targets, owners, domains, partition, public = rows
     sizes = np.bincount(owners.codes)
     tested = _test_rows(sizes, owners.names, data, seed)
-    ranks = random_ranks(owners.codes, generator(seed, "test split"))
+    if data.private or data.public:
+        ranks = ranks_in(owners.codes, np.lexsort((separate_draws(*owners, seed, "test split"), owners.codes)))
+    else:
+        ranks = random_ranks(owners.codes, generator(seed, "test split"))
     if left_out is not None:
         at = owners.names.index(left_out)
         tested[at] = sizes[at]
@@ -186,7 +189,7 @@ def federate(
     classes = targets.labels.names if task == "classification" else ()
     outputs = len(classes) or encoding.vocabulary or 0
     outputs = targets.values.shape[1] if task == "regression" and targets.values is not None else outputs
-    is_fitted = (scale and not data.label_range) or not (data.private or data.public or is_given)
+    is_fitted = (scale and not data.label_range) or drift or not (data.private or data.public)
     facts = task, classes, shape, outputs, encoding, scale, domains, partition, unseen, public_inputs
     return Federation(Fitted(train) if is_fitted else train, test or None, *facts)
 

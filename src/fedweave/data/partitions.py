@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
+from fedweave.core.randomness import generator
 from fedweave.core.settings import Part
 
 _MOST_CLIENTS, _ROWS_PER_CLIENT = 100, 60
@@ -160,6 +161,22 @@ def _grouped(keys: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def random_ranks(owners: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Each row's place in a shuffle of its own client's rows."""
+    return ranks_in(owners, _grouped(owners, random))
+
+
+def ranks_in(owners: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Each row's place among its own client's, in an `order` that goes client by client."""
     sizes, ranks = np.bincount(owners), np.empty(len(owners), np.int64)
-    ranks[_grouped(owners, random)] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    ranks[order] = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     return ranks
+
+
+def separate_draws(owners: np.ndarray, names: Sequence[int | str], seed: int, purpose: str) -> np.ndarray:
+    """A uniform number for each row, from its client's name and its place among that client's rows alone.
+
+    Differential privacy needs that: with one generator for all, one client's size would change everyone's draws.
+    """
+    sizes, draws = np.bincount(owners, minlength=len(names)).tolist(), np.empty(len(owners))
+    own = [generator(seed, f"{purpose} {name}").random(size) for name, size in zip(names, sizes, strict=True)]
+    draws[np.argsort(owners, kind="stable")] = np.concatenate(own)
+    return draws

@@ -112,7 +112,9 @@ def prepare_job(
         pools = all(own.in_memory for own in populations.values()) and rehearsal.keeps_rows_apart(x)
         hooks = [list((parameter._backward_hooks or {}).values()) for parameter in view.parameters(model)]
         if pipeline.is_differential:  # nothing of one client's rows may shape the model, or another client's turn
-            x, y, target_size = each(torch.zeros_like, x), torch.zeros_like(y), 0.0
+            target_size = 0.0
+            if not pipeline.local.protects_records:  # DP-SGD only checks the model with them
+                x, y = each(torch.zeros_like, x), torch.zeros_like(y)
         facts = classifies, classes, is_random, target_size, hooks, augment, pools, sample, pipeline.is_differential
         return _with_own_model(Job(model, view, pipeline, populations, loss, *facts), x, y, seed)
 

@@ -24,6 +24,8 @@ class Guarantee:
     sampling_rate: float | None = None
     max_participations: int | None = None
     reproducible: bool = False
+    of_cluster: bool = False
+    """Whether the model has also learnt from other clusters, whose data has only their own guarantees."""
 
     @property
     def private_epsilon(self) -> float | None:
@@ -52,7 +54,8 @@ class Guarantee:
         spent = f"epsilon {math.ceil(round(self.epsilon * 1000, 6)) / 1000:g} at delta {self.delta:g}"
         if self.reproducible:
             return f"NOT PRIVATE: the noise follows from the seed. With secret noise, it would have {spent}."
+        whose = f"each {self.unit}" + " of this cluster, and of no other" * self.of_cluster
         return (
-            f"The model has {spent} for each {self.unit} (neighbours: {self.neighbours}). The test figures, the "
+            f"The model has {spent} for {whose} (neighbours: {self.neighbours}). The test figures, the "
             "history and the table of clients are the simulation's own evaluation, and lie outside that."
         )

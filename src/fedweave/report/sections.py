@@ -98,7 +98,7 @@ class Sections:
             "Update conflict",
             ("conflict", "share of clients moved against"),
             "The share of a step's clients whose own update the step works against.",
-            "It was not measured. Run with measure_conflict = true to see it.",
+            "It was not measured. Run with measure_conflict = true to see it, unless privacy hides the updates.",
         )
         yield self._by_round(
             "Staleness",

@@ -38,6 +38,11 @@ class Clustered:
         network = experiment.network or NetworkSettings()
         reader = next((each.model for each in own.values() if each.model and each.model.reads_sequences), None)
         self.data = materials(experiment.model_copy(update={"model": reader or experiment.model})).data
+        if network.split == "classes" and experiment.data.private and not self.data.partition:
+            raise ValueError(
+                'network.split = "classes" places clients by their labels, which differential privacy\'s epsilon would '
+                "not cover; name each cluster's clients"
+            )
         self.materials: dict[str, Materials] = {}
         clusters, setups = {}, {}
         for name, data in _dealt(self.data, given, network.split).items():

@@ -89,9 +89,11 @@ class Setbacks:
         self._tally.updates.update(task.client for task in step.tasks)
         self._tally.all_lost, self._tally.refills = self._tally.all_lost + step.lost, 0
         if is_last and not self._tally.updates:
-            self._tally.failing = self._tally.failing or {each.client: each for each in self._tally.failures}
             if self._tally.failing:
                 raise self._stop(step.round, self._everyone)
+            if self._tally.failures:  # which privacy hid from the server
+                self._tally.failing = {each.client: each for each in self._tally.failures}
+                raise self._stop(step.round, "no update was used, and these failed")
             if self._tally.all_lost:
                 raise TrainingError(f"round {step.round}: no update was used, since trips dropped out or timed out")
             if not steps_anyway:

@@ -93,7 +93,7 @@ def problem_of(data: Federation) -> Problem:
 
 
 def usual_model_for(data: Federation) -> Architecture:
-    """The number of rows has a say only where the preprocessing already tells of them."""
+    """The number of rows has no say where it may be private."""
     return usual_model(problem_of(data), sum(map(size_of, data.train.values())) * isinstance(data.train, Fitted))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class GeneralWorker(Worker):
         self._reached = [True] * len(self._parameters)
         self._channels_last = _takes_channels_last(job)
         self._training: bool | None = None
+        frozen = [each._buffers for each in self._model.modules() if job.freezes_buffers]
+        self._first_buffers = [(own, deepcopy(own)) for own in frozen if own]
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
         with borrowed_globals():
@@ -72,6 +75,8 @@ class GeneralWorker(Worker):
         finally:
             self._training = None  # the program may have changed it
             self._model.zero_grad()
+        if self.job.freezes_buffers:
+            self._reset_buffers()
         self._reclaim(self.weights)
         for at in self._narrow:  # these are rounded copies, and a value that is as it was keeps its digits
             own, wide = self._parameters[at].data, self._loaded[at]
@@ -80,8 +85,14 @@ class GeneralWorker(Worker):
     def begin(self, task: Task) -> None:
         super().begin(task)
         self._set_mode(True)
-        self.job.view.write_buffers(task.start, self._model)
+        self._reset_buffers()
         seed_globals(task.seed)
+
+    def _reset_buffers(self) -> None:
+        """Under privacy, even those that are not saved must carry nothing from one client or step to the next."""
+        for own, first in self._first_buffers:
+            own.update(deepcopy(first))
+        self.job.view.write_buffers(self.task.start, self._model)
 
     def bind(self, vector: Vector, tensor: Tensor) -> None:
         self._views.pop(vector, None)

@@ -77,10 +77,12 @@ class DpSgd(LocalSgd):
         def descend(weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
             total = torch.from_numpy(stream.normal(work.view.size, deviation))
             if batch.size:
+                before = work.save(weights)
                 with work.module() as model:
                     sums = clipped_sum(_out_of_place(model), work.loss_function, *work.take(batch), self.clip)
                     for parameter, own in zip(work.view.parameters(model), work.view.split(total), strict=True):
                         own += sums.get(parameter, 0)
+                work.load(before, weights)  # a layer may write to its weights as it runs, as Embedding's max_norm does
             work.tensor(into).add_(total.to(work.view.dtype), alpha=-lr / (rate * work.size))
 
         work.effective_steps = self.train(work, work.weights, self.proximal, descend)

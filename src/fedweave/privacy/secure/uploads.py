@@ -11,6 +11,9 @@ from fedweave.privacy.secure.wire import Bytes, Refusal, digest, pack, unpack, v
 
 UPLOAD, MASK_KEYS, APPROVAL, MASKS = "an upload", "mask keys", "an approval", "a sum of masks"
 
+LEAST_WEIGHT = 0.01
+"""Under a smaller discount, an update could round to zero and still fill a place in a batch."""
+
 _HEADER = struct.Struct("<32sQ16sd")
 
 
@@ -45,8 +48,8 @@ class Statement(NamedTuple):
         verify(registry[client], UPLOAD, statement, signature)
         if agreed != terms.digest:
             raise Refusal(f"client {client}'s upload is for another run, purpose or terms")
-        if not 0 < weight <= 1:  # NaN or a negative weight would slip through the rule on weights
-            raise Refusal(f"client {client}'s weight must be above 0 and at most 1, not {weight}")
+        if not LEAST_WEIGHT <= weight <= 1:  # NaN or a negative weight would slip through the rule on weights
+            raise Refusal(f"client {client}'s weight must lie from {LEAST_WEIGHT} to 1, not {weight}")
         return cls(digest(statement), header, client, weight, vector, envelopes)
 
 

@@ -1,7 +1,7 @@
 """What a run of clusters gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import polars as pl
@@ -24,7 +24,8 @@ class ClusterResult:
 
     @classmethod
     def of(cls, heads: dict[str, Result], about: Mapping[str, dict[str, Any]], *others: Any) -> Self:
-        rows = []
+        own_only = {name: each.privacy and replace(each.privacy, of_cluster=True) for name, each in heads.items()}
+        heads, rows = {name: replace(each, privacy=own_only[name]) for name, each in heads.items()}, []
         for name, head in heads.items():
             own = ("own_accuracy", "test_loss", "trips", "bytes_to_heads", "consensus_distance")
             figures = {key: head.figures.get(key) for key in ("round", "accuracy", *own)}

@@ -23,6 +23,7 @@ from fedweave.privacy.contribution import Appendix, clipping_factors
 from fedweave.privacy.entropy import Stream
 from fedweave.privacy.plan import NoisePlan
 from fedweave.privacy.secure.terms import LEAST_BATCH
+from fedweave.privacy.secure.uploads import LEAST_WEIGHT
 from fedweave.privacy.settings import Privacy
 from fedweave.privacy.tree import Tree
 from fedweave.runtimes.private.sums import SecureSum
@@ -42,10 +43,12 @@ class Hiding:
         self.least = self._least_batch(schedule) if privacy.secure else 1 if schedule.synchronous else size
         """The fewest clients that a step can do with."""
         self._bound, self._appendix = privacy.clip or privacy.clamp, None
+        self._by_size = not (plan or screen) and schedule.synchronous
         if not plan:
+            if job.train.is_lazy and not privacy.max_rows and (self._by_size or job.view.buffer_names):
+                raise ValueError("a secure sum weighs clients by their rows, so lazy clients need privacy's max_rows")
             rows = privacy.max_rows or 1 << (int(job.train.sizes.max()) - 1).bit_length()
             self._appendix = Appendix(job.view.buffers(job.model), rows, self._bound)
-        self._by_size = not (plan or screen) and schedule.synchronous
         length = job.view.size + (self._appendix.length if self._appendix else 0)
         self._updates = self._secure_sum("updates", length, self._bound, self._bound)
         self._losses = self._histogram and self._secure_sum("losses", self._histogram.length, 1, self._loss_sensitivity)
@@ -74,7 +77,7 @@ class Hiding:
             return None
         total, divisor, buffers = np.zeros(size) if total is None else total, self._divisor, model.buffers
         if self._appendix and self._updates:
-            shares, buffers = self._appendix.decode(total[size:], self._updates.terms.scale, len(tasks), buffers)
+            shares, buffers = self._appendix.decode(total[size:], self._updates.terms.scale, buffers)
             divisor = shares if self._by_size and shares else divisor
         elif (noise := self._central_noise("updates", version, size, self._bound)) is not None:
             total = total + (tree.step(noise) if tree and self._privacy.noise == "tree" else noise)
@@ -87,7 +90,7 @@ class Hiding:
 
     def weight(self, task: Task) -> float:
         """Its discount for staleness, which is all that its header tells."""
-        return self._job.pipeline.summing_weight(task, Report(task.number))
+        return max(self._job.pipeline.summing_weight(task, Report(task.number)), LEAST_WEIGHT * self._privacy.secure)
 
     @property
     def _hides_failures(self) -> bool:
@@ -130,14 +133,14 @@ class Hiding:
         assert self._updates
         values = np.zeros(self._job.view.size, np.float32) if update is None else update
         if self._appendix:
-            buffers, scale = {**task.start.buffers, **report.buffers}, self._updates.terms.scale
-            values = np.concatenate([values, self._appendix.encode(report.rows, buffers, scale)])
             if not self._has_clamped and (largest := max(values.max(), -values.min())) > self._bound:
                 self._has_clamped = True
                 warnings.warn(
                     f"a value of {largest:.3g} was cut to {self._bound:g} for the secure sum; raise privacy's clamp",
                     stacklevel=2,
                 )
+            buffers, scale = {**task.start.buffers, **report.buffers}, self._updates.terms.scale
+            values = np.concatenate([values, self._appendix.encode(report.rows, buffers, scale)])
         self._updates.add(task, values, self.weight(task))
 
     def _tails(self, tasks: Sequence[Task]) -> dict[int, float]:

@@ -17,8 +17,8 @@ def refuse_leaks(setup: Setup, method: Method, settings: RunSettings, validates:
         (settings.clock.late, "clock.late makes the schedule depend on clients' labels", "use clock.slowness"),
         (
             isinstance(setup.train, Fitted),
-            "this data's preprocessing was fitted to the clients' rows",
-            "load it with private=True",
+            "this data's preprocessing, split or drift was fitted to the clients' rows together",
+            "load it with private=True, and without drift",
         ),
     ):
         if is_so:
