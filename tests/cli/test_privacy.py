@@ -12,10 +12,11 @@ import pytest
 from safetensors.torch import load_file
 
 import fedweave as fw
+from fedweave.runs.reading import read_experiment
 from support import fedweave, patients
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
-DP = "--set method.privacy.epsilon=8 --set method.privacy.clip=1 --set method.privacy.delta=1e-5"
+DP = "--set method.privacy.epsilon=8 --set method.privacy.clip=0.01 --set method.privacy.delta=1e-5"
 TABLE = "--data patients.csv --label outcome --client site"
 CLUSTERS = """
 rounds = 6
@@ -28,7 +29,7 @@ graph = [["North", "far-east"], ["far-east", "south"]]
 outages = [{ cluster = "South", after = 2, rounds = 1 }]
 [clusters.North]
 clients = [0, 1, 2, 3]
-method.privacy = { epsilon = 8, clip = 1, delta = 1e-5, reproducible = true }
+method.privacy = { epsilon = 8, clip = 0.01, delta = 1e-5, reproducible = true }
 [clusters.far-east]
 method = "craft"
 mass = 2
@@ -169,7 +170,35 @@ def test_a_cluster_takes_the_domain_of_its_name():
     shown = fedweave(
         f"run --data patients.csv --label outcome --client ward --set data.domain=site {names} --rounds 1"
     ).output
-    assert "basel: 2 clients" in shown and "rest: 4 clients" in shown
+    assert "basel: clients Basel0, Basel1;" in shown and "rest: 4 clients" in shown
+    assert "basel: client Basel;" in fedweave(f"run {TABLE} --set data.ignore=ward {names} --rounds 1").output
+
+
+def test_options_change_only_what_they_name_in_a_file_of_clusters_and_reach_a_saved_one():
+    Path("clusters.toml").write_text(CLUSTERS)
+    own = read_experiment(Path("clusters.toml"), {"clusters.far_east.method.local.lr": 0.3}).clusters["far_east"]
+    assert own.method == {"preset": "craft", "local": {"lr": 0.3}}
+    assert list(read_experiment(None, {}, ["clusters=3", "clusters.1.mass=2"]).clusters) == ["1", "2", "3"]
+    fedweave("run --set clusters=2 --set clusters.2.method.privacy=false --rounds 1 --out plain")
+    fedweave(f"run plain/experiment.toml --method fedavg {DP} --out private")
+    assert summary("private/clusters/1")["method"] == "fedavg"
+    assert pl.read_csv("private/clusters.csv")["epsilon"].is_null().to_list() == [False, True]
+
+
+def test_a_preset_does_not_replace_dp_sgd_unasked():
+    Path("own.toml").write_text('method.local = { kind = "dp-sgd", epsilon = 1, delta = 1e-5 }')
+    for line in (
+        "run own.toml --method ditto",
+        "run own.toml --set clusters.a.method=fedsam",
+        "compare own.toml --methods fedsam",
+    ):
+        assert "would replace dp-sgd and its privacy" in fedweave(line, 2).output
+    assert not read_experiment(Path("own.toml"), {"method": "ditto", "method.local": "ditto"}).method.is_differential
+
+
+def test_a_cluster_that_fails_at_once_is_named_and_the_others_are_saved():
+    shown = fedweave("run --set clusters=2 --set clusters.2.method.local.lr=1e12 --out run", 1).output
+    assert "cluster 2: round 1: every client failed" in shown and Path("run/report.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_a_complete_graph_in_lockstep_is_one_federation():
     result = fw.simulate_clusters(clusters, network=fw.Network(graph="complete", **LOCKSTEP), rounds=3)
     for head in result.heads.values():
         assert_close(flat(head.model), plain_fedavg(model, [each for group in groups for each in group], 3))
-    assert result.table["consensus_distance"].max() < 1e-6
+    assert result.history["consensus_distance"].max() < 1e-6
 
 
 @pytest.mark.parametrize("rule", [fw.Craft(), fw.Omg()], ids=lambda rule: rule.kind)
@@ -231,6 +231,7 @@ def test_each_cluster_has_its_own_epsilon_and_one_that_has_spent_it_ends_early(t
         ("aa", {}, {"network": {"rule": "craft", "lockstep": False}}, "needs lockstep"),
         ("aa", {}, {"network": {"rule": "fedfv"}}, "needs losses"),
         ("aa", {}, {"target_accuracy": 0.5}, "end together"),
+        ("aa", {"method": "fedat"}, {}, "undoes exchanges"),
         ("", {}, {}, "there must be 1 to"),
     ],
 )
@@ -238,6 +239,33 @@ def test_refusals(models, own, options, message):
     made = {"a": mlp(), "b": mlp(), "w": wider(), "4": nn.Linear(6, 4)}
     with pytest.raises(ValueError, match=message):
         fw.simulate_clusters([fw.Cluster(made[each], GROUPS[0], **own) for each in models], **options)
+
+
+@pytest.mark.parametrize("rule", [None, fw.Craft()])
+def test_a_head_whose_budget_is_spent_does_not_hold_its_neighbours_back(rule):
+    privacy = fw.Privacy(clip=1, delta=1e-5, epsilon=3, noise_multiplier=3, reproducible=True)
+    model, methods = mlp(), [fw.Method(privacy=privacy), "fedavg", "fedavg"]
+    clusters = [fw.Cluster(model, group, method=method) for group, method in zip(GROUPS, methods, strict=False)]
+    network = fw.Network(lockstep=True, exchange_every=3, rule=rule)
+    with pytest.warns(fw.ClientWarning, match="spent after round 4"):
+        spent = fw.simulate_clusters(clusters, network=network, rounds=12)
+    network = network.model_copy(update={"outages": (fw.Outage(cluster=0, after=3),)})
+    gone = fw.simulate_clusters(clusters, network=network, rounds=12)
+    assert torch.equal(flat(spent.heads["1"].model), flat(gone.heads["1"].model))
+
+
+def test_a_single_logit_is_distilled_as_two_classes():
+    def loss(output, y):
+        return F.binary_cross_entropy_with_logits(output[:, 0], y.float())
+
+    train = [(x, y.clamp(max=1)) for x, y in GROUPS[0]]
+    clusters = [fw.Cluster(nn.Linear(6, 1), train, loss=loss) for _ in "ab"]
+    apart = []
+    for lost in (0, 1):
+        network = fw.Network(message_loss=lost, distillation=fw.Distillation(passes=50, lr=0.5))
+        heads = fw.simulate_clusters(clusters, public=PUBLIC, rounds=1, network=network).heads
+        apart.append(flat(heads["0"].model).dist(flat(heads["1"].model)))
+    assert apart[0] < 0.05 * apart[1]
 
 
 def test_a_family_that_is_linked_only_through_others_is_warned_of():

@@ -68,9 +68,9 @@ def test_each_sites_epsilon_is_opacuss_own_for_its_size_and_turns():
 @pytest.mark.parametrize("rule", built_in(fw.Rule), ids=lambda rule: rule.kind)
 def test_it_learns_within_its_budget_under_every_rule(rule):
     model, train = mlp(), clients([300] * 4)
-    result = run(model, train, 3, {"rule": rule()}, epsilon=8, batch_size=100, lr=0.5)
+    result = run(model, train, 3, {"rule": rule()}, epsilon=8, batch_size=100, lr=0.5, reproducible=True)
     x, y = map(torch.cat, zip(*train, strict=True))
-    assert 7.9 < result.clients["epsilon"].min() <= result.epsilon <= 8
+    assert 7.9 < result.clients["nominal_epsilon"].min() <= result.privacy.epsilon <= 8
     assert F.cross_entropy(result.model(x), y) < F.cross_entropy(model(x), y)
 
 

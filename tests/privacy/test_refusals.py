@@ -4,7 +4,7 @@ import fedweave as fw
 from fedweave.methods.presets import PRESETS
 from support import clients, mlp
 
-DP = {"epsilon": 4, "clip": 1.0, "delta": 1e-5}
+DP = {"epsilon": 4, "clip": 0.1, "delta": 1e-5}
 MODES = {"secure": {"secure": True}, "central": DP, "distributed": DP | {"secure": True}}
 TRAIN = clients([9] * 8)
 PRIVATE = "fedavg fedavgm fedadam fedadagrad fedyogi fedprox fedsam fedsr fedbuff superquantile".split()  # noqa: SIM905

@@ -52,6 +52,15 @@ def drawn(page, section):
     return page.eval_on_selector_all(f".chart[aria-label='{section}']", "places => places.map(place => place.data)")
 
 
+def test_clusters_show_their_exchanges_and_each_ones_privacy(opened):
+    privacy = "--set clusters.1.method.privacy={epsilon=8,clip=0.01,delta=1e-5}"
+    fedweave(f"run --set clusters=3 {privacy} --rounds 10 --out c")
+    page, history = opened("c/report.html"), pl.read_csv("c/clusters/1/history.csv")
+    [[spent]], [heard, _] = drawn(page, "Privacy spent"), drawn(page, "Between heads")
+    assert spent["y"] == pytest.approx(history["epsilon"].to_list(), rel=1e-5) and len(heard) == 3
+    assert "lie outside it" in page.inner_text(".answer") and "29 clients" in page.inner_text(".facts")
+
+
 def test_a_comparison_shows_its_figures(opened):
     patients(200).with_columns(land=pl.col("site").str.len_chars()).write_csv("t.csv")
     data = "--data t.csv --label outcome --client site --set data.domain=land"

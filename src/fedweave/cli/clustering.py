@@ -7,6 +7,7 @@ from typing import Any
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import printable, results, show_figures, tell
 from fedweave.cli.training import describe_data, describe_method, describe_model, resumable
+from fedweave.core.errors import name_clients
 from fedweave.report.findings import about_clusters
 from fedweave.report.page import FILE
 from fedweave.report.verdict import Estimate
@@ -14,7 +15,7 @@ from fedweave.runs.clustering import Clustering
 from fedweave.runs.experiment import Experiment
 from fedweave.runtimes.callbacks import Round
 
-_SHOWN = {"accuracy": "All clients", "own_accuracy": "Its own", "test_loss": "Loss", "epsilon": "Epsilon"}
+_FEW = 3
 
 
 def cluster_and_show(experiment: Experiment, folder: Path | None, resumes: bool = False) -> None:
@@ -42,21 +43,28 @@ def _describe(study: Clustering) -> None:
         own, links = study.heads[name], {"gossips with": head.place.kin, "distils with": head.place.others}
         if study.experiment.network and (rule := study.experiment.network.rule):
             links = {f"applies {rule.title} with": head.place.kin}
-        parts = [f"{len(run.job.train.names):,} clients", describe_model(own, run.model), describe_method(own)]
+        clients = run.job.train.names
+        parts = [
+            name_clients(clients) if len(clients) <= _FEW else f"{len(clients):,} clients",
+            describe_model(own, run.model),
+            describe_method(own),
+        ]
         parts += [f"{verb} {', '.join(names)}" for verb, names in links.items() if names]
         tell("Cluster", f"{name}: {'; '.join(parts)}")
 
 
 def _conclude(study: Clustering) -> None:
     table = study.result.table
-    shown = [key for key in _SHOWN if table[key].count()]
+    titles = {each.name: each.title for head in study.result.heads.values() for each in head.measures}
+    titles |= {"own_accuracy": "own accuracy", "epsilon": "epsilon"}
+    shown = [key for key in table.columns if key in titles and table[key].count()]
 
     def cells(row: dict[str, Any]) -> list[str]:
         name = printable(row["cluster"]) + " (down)" * row["down"]
         return [name, f"{row['round']:,}", *(str(Estimate(row[key], None)) for key in shown)]
 
     show_figures(
-        "Head's accuracy", ["Rounds", *(_SHOWN[key] for key in shown)], map(cells, table.iter_rows(named=True))
+        "head", ["rounds", *(printable(titles[key]) for key in shown)], map(cells, table.iter_rows(named=True))
     )
     results.print(about_clusters(table)[0])
     for name, head in study.result.heads.items():

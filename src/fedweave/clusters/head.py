@@ -51,8 +51,8 @@ class HeadState:
     """Each neighbour's newest message, until it is used."""
     newest: dict[str, int] = field(default_factory=dict)
     of_rule: Any = None
-    is_returning: bool = False
-    """Its model is old, so at its first exchange it only listens."""
+    is_behind: bool = False
+    """Its model is old, so at its next exchange it only listens."""
     ignored: list[str] = field(default_factory=list)
 
 
@@ -73,7 +73,7 @@ class Head:
     def publish(self, model: Snapshot, among: Sequence[str] | None = None) -> dict[str, bytes]:
         """By neighbour: the weights for its family, and predictions for the others."""
         place, messages = self.place, dict[str, bytes]()
-        if self.state.is_returning:
+        if self.state.is_behind:
             return messages
         self.state.sequence += 1
         kin, others = ([name for name in each if among is None or name in among] for each in (place.kin, place.others))
@@ -111,7 +111,7 @@ class Head:
         if others and (student := self._student):
             everyone = [self._message(student.basis, {_PREDICTIONS: student.predict(model)}), *others]
             model = student.distil(model, _means(everyone)[_PREDICTIONS], state.exchanges)
-        state.inbox, state.is_returning, state.exchanges = {}, False, state.exchanges + 1
+        state.inbox, state.is_behind, state.exchanges = {}, False, state.exchanges + 1
         return model
 
     def _gossip(self, model: Snapshot, kin: list[Message]) -> Snapshot:
@@ -122,7 +122,7 @@ class Head:
 
     def _by_rule(self, model: Snapshot, kin: list[Message], rule: Rule) -> Snapshot:
         """Heads that have the same messages end with the same bits."""
-        own = [] if self.state.is_returning and kin else [self._message(self.place.basis, self._tensors(model))]
+        own = [] if self.state.is_behind and kin else [self._message(self.place.basis, self._tensors(model))]
         everyone = sorted([*own, *kin], key=lambda each: each.sender)
         means, anchors = _means(everyone), [each.tensors[_ANCHOR] for each in everyone]
         if not all(torch.equal(each, anchors[0]) for each in anchors):  # a message was missed, so states differ too

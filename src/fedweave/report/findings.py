@@ -95,7 +95,8 @@ def stacked(parts: list[Findings]) -> Findings:
 def between_clusters(
     parts: list[Findings], table: pl.DataFrame, settings: dict[str, dict[str, Any]], notes: Sequence[str] = ()
 ) -> Findings:
-    """Each head stands where a method would."""
+    """Each head that has had a round stands where a method would."""
+    parts = [part for part in parts if len(part.history)] or parts
     labels = pl.concat([part.labels for part in parts], how="vertical_relaxed")
     own = {"labels": labels, "settings": settings, "tables": {"Clusters": table}}
     return replace(stacked(parts), **own, comparable=False, subject="cluster", notes=[*notes, *about_clusters(table)])  # type: ignore[arg-type]

@@ -57,8 +57,7 @@ class Clustered:
             name: self.materials[name].resolved(each.model_copy(update={"data": experiment.data}), members[name].run)
             for name, each in own.items()
         }
-        resolved = {name: _resolved(each, self.heads[name]) for name, each in given.items()}
-        found = {"clusters": resolved, "network": network, "partition": self.data.partition}
+        found = {"network": network, "partition": self.data.partition}
         self.experiment = with_absolute_paths(experiment.model_copy(update=found))
 
 
@@ -106,16 +105,12 @@ def _own_experiment(experiment: Experiment, name: str, cluster: ClusterSettings)
         return with_settings(experiment, {"clusters": None, "network": None} | flattened(changes))
 
 
-def _resolved(cluster: ClusterSettings, own: Experiment) -> ClusterSettings:
-    assert own.model
-    return cluster.model_copy(update={"model": own.model.table(), "method": {"privacy": False} | own.method.table()})
-
-
 def _dealt(data: Federation, clusters: dict[str, ClusterSettings], split: str) -> dict[str, Federation]:
-    """A cluster has the clients that it names, or those of the domain of its name. The rest are shared out."""
+    """A cluster has the clients that it names, or the domain or client of its name. The rest are shared out."""
     everyone, homes = list(dict.fromkeys([*data.train, *(data.test or ())])), dict[Any, str]()
     for name, cluster in clusters.items():
-        of_domain = [client for client, domain in (data.domains or {}).items() if spelling(str(domain)) == name]
+        groups = data.domains or {client: client for client in everyone if isinstance(client, str)}
+        of_domain = [client for client, domain in groups.items() if spelling(str(domain)) == name]
         named = [everyone[position("client", each, everyone, "clients")] for each in cluster.clients or ()]
         for client in named or of_domain:
             if homes.setdefault(client, name) != name:

@@ -114,7 +114,7 @@ class ClusterSettings(Settings):
     method: Any = Field(default=None, description="A preset, or a table with the keys of `[method]`.")
     clock: Any = Field(default=None, description="A table with the keys of `[clock]`.")
     clients: Names | None = Field(
-        default=None, description="Default: those of the domain of its name, or else an equal share of the rest."
+        default=None, description="Default: the domain or client of its name, or else an equal share of the rest."
     )
     family: str | None = Field(default=None, description="Heads of one family gossip. Default: those of one model.")
     mass: float = Field(default=1.0, gt=0, description="Its weight in every mean between heads. It is public.")
@@ -174,17 +174,19 @@ class Experiment(RunSettings):
     @field_validator("clusters", mode="before")
     @classmethod
     def _named(cls, value: Any) -> Any:
-        """A number stands for so many clusters that differ only in their clients."""
-        if (
-            isinstance(value, int | dict)
-            and not 0 < (len(value) if isinstance(value, dict) else value) <= MOST_CLUSTERS
-        ):
+        if isinstance(value, int) or (isinstance(value, dict) and not 0 < len(value) <= MOST_CLUSTERS):
             raise ValueError(f"there must be 1 to {MOST_CLUSTERS:,}")
         if isinstance(value, dict) and (odd := [name for name in value if not re.fullmatch(r"\w{1,40}", name)]):
             raise ValueError(
                 f"a cluster's name is also its folder's, so it takes up to 40 letters or digits, not {odd[0]!r}"
             )
-        return {str(at + 1): {} for at in range(value)} if isinstance(value, int) else value
+        return value
+
+    def table(self) -> Table:
+        table = super().table()
+        if self.clusters and self.method.server is None:  # the default follows each cluster's own rule
+            del table["method"]["server"]
+        return table
 
     def private_if(self, is_differential: bool) -> Self:
         """Under differential privacy, the preprocessing must not be fitted to clients' rows."""
@@ -229,7 +231,7 @@ def _preset_of(method: Table) -> Method:
 
 def _filled(changes: Table) -> Table:
     """The preset's settings with `changes` applied. A preset that names no server optimizer leaves it to the rule."""
-    method = _preset_of(changes)
+    method, changes = _preset_of(changes), changes | ({"privacy": None} if changes.get("privacy") is False else {})
     # Another kind of schedule has defaults of its own, which the preset's defaults must not replace.
     schedule = {"kind": method.schedule.kind} | method.schedule.model_dump(exclude_defaults=True)
     base = method.table() | {"schedule": schedule}

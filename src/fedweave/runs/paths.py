@@ -13,7 +13,7 @@ from fedweave.runs.tables import Table
 if TYPE_CHECKING:
     from fedweave.runs.experiment import Experiment
 
-_WITH_CODE = ("method", "leave_out", "compare", "clusters", "network", "model", "loss", "metrics", "on_round")
+_WITH_CODE = ("method", "leave_out", "compare", "network", "model", "loss", "metrics", "on_round")
 
 
 def _absolute(path: str, folder: Path) -> str:
@@ -53,6 +53,10 @@ def anchored(table: Table, folder: Path) -> Table:
             table[name] = inner | {key: anchor(path, folder)}
     if isinstance(leave_out := table.get("leave_out"), dict) and isinstance(grid := leave_out.get("grid"), dict):
         table["leave_out"] = leave_out | {"grid": _with_weights(grid, folder)}
+    if isinstance(clusters := table.get("clusters"), dict):
+        table["clusters"] = {
+            name: anchored(own, folder) if isinstance(own, dict) else own for name, own in clusters.items()
+        }
     return table | {name: _with_own_code(table[name], folder) for name in _WITH_CODE if name in table}
 
 
@@ -62,6 +66,10 @@ def with_absolute_paths(experiment: "Experiment") -> "Experiment":
     for name, key in (*_FILES, ("leave_out", "grid"), ("compare", "settings")):
         if key in table.get(name, ()):
             changes[name] = changes.get(name, getattr(experiment, name)).model_copy(update={key: table[name][key]})
+    if experiment.clusters:
+        changes["clusters"] = {
+            name: own.model_copy(update=table["clusters"][name]) for name, own in experiment.clusters.items()
+        }
     return experiment.model_copy(update=changes)
 
 

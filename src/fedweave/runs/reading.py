@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedweave.clusters.graph import MOST_CLUSTERS
+from fedweave.core.local import LocalProgram
 from fedweave.core.text import text_of
 from fedweave.methods.local.sgd import LocalSgd
 from fedweave.methods.method import Method
@@ -57,16 +59,28 @@ def with_settings(experiment: Experiment, settings: Mapping[str, Any]) -> Experi
     """As if these values, by dotted key, were given as options over its file."""
     table = experiment.table()
     if experiment.method.server is None:  # the default follows the rule, which may change
-        del table["method"]["server"]
+        table["method"].pop("server", None)
     return _changed(table, list(settings.items()))
 
 
 def _changed(table: Table, changes: list[tuple[str, Any]]) -> Experiment:
     given: Table = reduce(merged, (_tidied(_nested(key, value)) for key, value in changes), {})
     try:
-        return Experiment.model_validate(with_kinds(_over_file(table, given)))
+        experiment = Experiment.model_validate(with_kinds(_over_file(table, given)))
     except ValidationError as error:
         raise ValueError(explain(error)) from None
+    was, chosen = (flattened(each).get("method.local.kind") for each in (table, given))
+    if (
+        was
+        and not chosen
+        and LocalProgram.of_kind(was).protects_records
+        and not experiment.method.local.protects_records
+    ):
+        raise ValueError(
+            f"{experiment.method.preset} has a local program of its own, which would replace {was} and its privacy; "
+            f"to train without that, also set method.local = {experiment.method.local.kind}"
+        )
+    return experiment
 
 
 def _read_file(file: Path) -> Table:
@@ -142,14 +156,21 @@ def _tidied(value: Any, depth: int = 0) -> Any:
             item = [item]
         if not depth and key in _SWITCHES and isinstance(item, bool):
             item = {} if item else None
-        elif (depth, key) == (1, "privacy") and item is False:
-            item = None
         elif (depth, key) == (0, "leave_out") and isinstance(item, int | list):
             item = {inner_key: item}
         table[key] = {inner_key: item} if inner_key and isinstance(item, str) else _tidied(item, depth + 1)
+        if (depth, key) == (0, "clusters"):
+            table[key] = _clusters(table[key])
         if (depth, key) == (1, "grid") and isinstance(item, dict):  # nested, `method` would replace `method.local.lr`
             table[key] = flattened(table[key])
     return table
+
+
+def _clusters(given: Any) -> Any:
+    """Each has the top level's shorthands. A number stands for so many that differ only in their clients."""
+    if type(given) is int and 0 < given <= MOST_CLUSTERS:
+        return {str(at + 1): {} for at in range(given)}
+    return {name: _tidied(own) for name, own in given.items()} if isinstance(given, dict) else given
 
 
 def _over_file(table: Table, given: Table) -> Table:

@@ -12,6 +12,7 @@ from fedweave.core.cores import use_cores
 from fedweave.core.errors import TrainingError
 from fedweave.core.randomness import derive
 from fedweave.engine.clients import Population
+from fedweave.methods.schedules.tiers import Tiers
 from fedweave.runtimes.checkpoint import model_fingerprint, weights_fingerprint
 from fedweave.runtimes.clusters.cluster import Cluster, tested_on_all
 from fedweave.runtimes.clusters.student import EngineStudent, digest_of
@@ -54,12 +55,17 @@ def members_of(
         own["rounds"] = _rounds_of(outages[name], settings.rounds)
         with in_cluster(name):
             runs[name] = Simulation(setups[name], cluster.method, settings.model_copy(update=own))
+            if isinstance(runs[name].schedule, Tiers):
+                raise ValueError(
+                    "tiers remake the model from copies of their own, which undoes exchanges; use buffered"
+                )
     starts = {name: (model_fingerprint(run.job), weights_fingerprint(run.job)) for name, run in runs.items()}
     families, members = families_of({name: each.family for name, each in clusters.items()}, starts), {}
     for name, neighbours in neighbours_of(network, families).items():
         kin, run, student = [each for each in neighbours if families[each] == families[name]], runs[name], None
+        _require_same_classes(name, neighbours, setups)
         if others := [each for each in neighbours if each not in kin]:
-            _require_common_ground(name, others, public, setups, starts)
+            _require_public(name, others, public, starts)
             with in_cluster(name), use_cores(1):
                 rows = public if clusters[name].public is None else clusters[name].public
                 student = EngineStudent(
@@ -72,13 +78,7 @@ def members_of(
     return members
 
 
-def _require_common_ground(
-    name: str,
-    others: list[str],
-    public: Inputs | None,
-    setups: Mapping[str, Setup],
-    starts: Mapping[str, tuple[str, str]],
-) -> None:
+def _require_public(name: str, others: list[str], public: Inputs | None, starts: Mapping[str, tuple[str, str]]) -> None:
     if public is None:
         is_alike = starts[name][0] == starts[others[0]][0] and starts[name] != starts[others[0]]
         raise ValueError(
@@ -86,7 +86,10 @@ def _require_common_ground(
             f"{', since their starting weights differ' * is_alike}, so they learn from each other's predictions on "
             "unlabelled public rows. Give those as public (in a file, data.public), or give both one model"
         )
-    for other in others:
+
+
+def _require_same_classes(name: str, neighbours: list[str], setups: Mapping[str, Setup]) -> None:
+    for other in neighbours:
         if (own := setups[name].classes) and (theirs := setups[other].classes) and list(own) != list(theirs):
             raise ValueError(f"the clusters {name} and {other} must have the same classes, in the same order")
 

@@ -107,6 +107,7 @@ class NetworkSimulation:
         run = self.members[name].run
         with in_cluster(name):
             row = run.train_round()
+        self.members[name].head.state.is_behind |= bool(row and row["round"] < run.settings.rounds and run.is_spent)
         if row and (self._round_of(name) % self._network.exchange_every == 0 or self._closes(name, row["round"])):
             self._traffic.waiting[name] = row
         elif row:
@@ -119,7 +120,7 @@ class NetworkSimulation:
     def _exchange(self, group: list[str]) -> None:
         waiting = self._traffic.waiting
         for name, member in self.members.items():
-            has_ended = member.run.is_over or (name in waiting and self._closes(name, waiting[name]["round"]))
+            has_ended = member.run.progress.server.version >= member.run.settings.rounds
             if name in group:
                 self._send(name, None)
             elif has_ended and not (self._is_down(name) or self._network.rule):  # it still answers those that go on
@@ -180,7 +181,7 @@ class NetworkSimulation:
         """It has its model, privacy counts and sequence number, but no trip or message from before."""
         traffic, (run, head, _, outages) = self._traffic, self.members[name]
         run.restart(min(map(self._time, live), default=0.0))
-        head.state.inbox, head.state.is_returning = {}, True
+        head.state.inbox, head.state.is_behind = {}, True
         traffic.missed[name] += outages[traffic.outages[name]].rounds or 0
         traffic.outages[name] += 1
 

@@ -27,7 +27,7 @@ class ClusterResult:
         own_only = {name: each.privacy and replace(each.privacy, of_cluster=True) for name, each in heads.items()}
         heads, rows = {name: replace(each, privacy=own_only[name]) for name, each in heads.items()}, []
         for name, head in heads.items():
-            own = ("own_accuracy", "test_loss", "trips", "bytes_to_heads", "consensus_distance")
+            own = "own_accuracy", *(each.name for each in head.measures[1:]), "trips", "bytes_to_heads"
             figures = {key: head.figures.get(key) for key in ("round", "accuracy", *own)}
             rows.append({"cluster": name, "method": head.method, **about[name], **figures, "epsilon": head.epsilon})
         return cls(heads, pl.DataFrame(rows, infer_schema_length=None).cast({pl.Null: pl.Float64}), *others)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedweave.clusters.settings import Distillation
-from fedweave.core.batches import Inputs, each, forward, logits_of, tensors_of
+from fedweave.core.batches import Inputs, class_logits, each, forward, logits_of, tensors_of
 from fedweave.core.errors import blaming
 from fedweave.core.flat import Snapshot, copy_model
 from fedweave.core.messages import Task
@@ -33,11 +33,15 @@ class _Softened:
     temperature: float
 
     def target(self, output: Tensor) -> Tensor:
-        return (output / self.temperature).softmax(-1)
+        return self._logits(output).softmax(-1)
 
     def __call__(self, output: Any, target: Tensor) -> Tensor:
-        guess = (logits_of(output) / self.temperature).log_softmax(-1)
+        guess = self._logits(output).log_softmax(-1)
         return self.temperature**2 * F.kl_div(guess.flatten(0, -2), target.flatten(0, -2), reduction="batchmean")
+
+    def _logits(self, output: Any) -> Tensor:
+        logits = logits_of(output) / self.temperature
+        return class_logits(logits.reshape(len(logits), -1)) if logits.ndim < 3 else logits
 
 
 def digest_of(public: Inputs, settings: Distillation) -> str:
