@@ -8,18 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import polars as pl
 import torch
 from torch import nn
 
 from fedweave.core.aggregation import with_notes
-from fedweave.core.conflict import LAYER_COLUMN
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
-from fedweave.core.measures import CLASS_COLUMN
 from fedweave.core.parts import Need
-from fedweave.core.server import Server, ServerState, Step
+from fedweave.core.server import Server, ServerState
 from fedweave.engine.clients import read_clients
 from fedweave.engine.engine import Engine
 from fedweave.engine.job import prepare_job
@@ -32,7 +29,8 @@ from fedweave.runtimes.checkpoint import LEDGER, Checkpoints, Kept, Progress, St
 from fedweave.runtimes.client_tables import client_table, label_table
 from fedweave.runtimes.evaluation import Evaluation, measures_of
 from fedweave.runtimes.footprint import require_room
-from fedweave.runtimes.metrics import METRICS, merit, trip_bytes
+from fedweave.runtimes.history import Row, history_table, is_better, traffic
+from fedweave.runtimes.metrics import METRICS, trip_bytes
 from fedweave.runtimes.personal import PersonalModels, states_by_client, trained_copy
 from fedweave.runtimes.private.accounts import planned
 from fedweave.runtimes.private.leaks import refuse_leaks
@@ -42,8 +40,6 @@ from fedweave.runtimes.setbacks import Setbacks, warn
 from fedweave.runtimes.settings import RunSettings, described
 from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.timeline import Timeline
-
-Row = dict[str, Any]
 
 
 def _check_for_leaving_out(settings: RunSettings, method: Method) -> None:
@@ -67,7 +63,7 @@ class Simulation:
             _check_for_leaving_out(settings, method)
         refuse_leaks(setup, method, settings, validates)
         self.measures, self.workers = measures_of(setup), settings.workers or available_cores()
-        self._watched = stopping and stopping.measure(self.measures)
+        self._watched = stopping.measure(self.measures) if stopping else None
         setup = setup.with_validation(stopping.validation_share, settings.seed) if stopping else setup
         self._setup, self.settings, self._validates, self._name = setup, settings, validates, name_of(method)
         with _plain_torch(), use_cores(1):
@@ -161,17 +157,17 @@ class Simulation:
             return None
         self._timeline.after_step(step.round, server.state.in_flight)
         self._setbacks.stepped(step, step.round == self.settings.rounds, safeguards.hides_clients)
-        row = {"round": step.round, "seconds": time.perf_counter() - start} | self._figures(step)
+        row = {"round": step.round, "seconds": time.perf_counter() - start}
+        row |= traffic(step, server.state, self.progress.trips.now, self._trip_bytes)
         return with_notes(row | safeguards.figures(), step.figures, METRICS)
 
     def end_round(self, figures: Row, callbacks: list[Callback]) -> None:
         """Evaluate the model as it is now."""
         start, round_ = time.perf_counter(), figures["round"]
         scores = self._scores(round_, in_full=self.safeguards.is_spent)
+        others = {key: value for key, value in figures.items() if key not in ("round", "seconds")}
         timed = {"round": round_, "seconds": figures["seconds"] + time.perf_counter() - start}
-        self.history.append(
-            row := with_notes(timed | scores, {key: figures[key] for key in figures if key not in timed})
-        )
+        self.history.append(row := with_notes(timed | scores, others))
         self._keep(row)
         self._call(callbacks, row)
 
@@ -212,18 +208,13 @@ class Simulation:
 
     def result(self) -> Result:
         job, state, (round_, snapshot, scored, states) = self.job, self._server.state, self.progress.kept
-        history = pl.DataFrame(self.history or {"round": [], "seconds": []}, infer_schema_length=None)
-        history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
-        history = history.select(
-            sorted(history.columns, key=lambda name: name.startswith((CLASS_COLUMN, LAYER_COLUMN)))
-        )
         tally, safeguards = self.progress.tally, self.safeguards
         clients = client_table(job, scored, tally, self._slowness, self.measures, self._setup.domains)
         return Result(
             trained_copy(job, snapshot),
-            history,
+            history_table(self.history),
             safeguards.shown(clients),
-            label_table(job.train, self._classes if job.classes and not self.job.pipeline.is_differential else ()),
+            label_table(job.train, self._classes if job.classes and not job.pipeline.is_differential else ()),
             tally.failures,
             self.engine,
             len(state.in_flight) + len(state.buffered),
@@ -250,20 +241,13 @@ class Simulation:
 
     def _keep(self, row: Row) -> None:
         kept, state = self.progress.kept, self._server.state
-        if kept.round and not self._is_better(row, self.history[kept.round - 1]):
+        if kept.round and not is_better(
+            row, self.history[kept.round - 1], self.settings, self._watched, self._validates
+        ):
             return
         scored = (test.latest if (test := self._evaluations.get("test")) else None) or kept.scored
         states = {} if self._validates else dict(state.clients) if self._watched else state.clients
         self.progress.kept = Kept(row["round"], state.model, scored, states)
-
-    def _is_better(self, row: Row, best: Row) -> bool:
-        every, stopping = self.settings.eval_every, self.settings.early_stopping
-        if stopping and self._watched:  # a last round between two evaluations would not compete in a longer run
-            is_due = row["round"] % every == 0
-            return (
-                bool(best["round"] % every) or row is best or (is_due and stopping.improves(self._watched, row, best))
-            )
-        return not self._validates or merit(row) >= merit(best)
 
     def _call(self, callbacks: list[Callback], row: Row) -> None:
         """If one of them stops the run, its last round is evaluated in full."""
@@ -309,20 +293,6 @@ class Simulation:
                 raise Spent
             elif not server.ready:
                 raise TrainingError(f"round {round_}: the schedule starts no client and is not ready")
-
-    def _figures(self, step: Step) -> Row:
-        state, (down, up), staleness = self._server.state, self._trip_bytes, [task.staleness for task in step.tasks]
-        return {
-            "clients": len(step.tasks),
-            "failed": len(step.failures),
-            "lost": step.lost,
-            "discarded": step.discarded,
-            "virtual_time": self.progress.trips.now,
-            "trips": state.trips,
-            "bytes_sent": state.trips * down + state.uploads * up + state.extra_bytes,
-            "staleness": sum(staleness) / len(staleness) if staleness else None,
-            "staleness_max": max(staleness, default=None),
-        }
 
 
 @contextmanager

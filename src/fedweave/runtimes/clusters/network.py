@@ -15,9 +15,9 @@ from fedweave.runtimes.callbacks import Callback
 from fedweave.runtimes.checkpoint import FREE_TO_CHANGE, LEDGER, Checkpoints, Stored
 from fedweave.runtimes.clusters.heads import Member, in_cluster
 from fedweave.runtimes.clusters.result import ClusterResult
+from fedweave.runtimes.history import Row
 from fedweave.runtimes.setbacks import warn
 from fedweave.runtimes.settings import RunSettings, plain
-from fedweave.runtimes.simulator import Row
 
 
 @storable
