@@ -18,12 +18,13 @@ from fedweave.methods.method import Method
 from fedweave.methods.presets import named_methods
 from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.evaluation import score_once
+from fedweave.runtimes.history import Row
 from fedweave.runtimes.metrics import merit
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.setbacks import warn
 from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup, by_name
-from fedweave.runtimes.simulator import Row, Simulation
+from fedweave.runtimes.simulator import Simulation
 
 _MOST_DOMAINS = 100
 
