@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -103,9 +104,9 @@ def test_under_a_rule_heads_agree_with_a_central_server_and_again_after_a_loss(r
         updates = torch.randn(3, 5, dtype=torch.float64) + 1
         return updates, [fw.Snapshot(model.weights - update) for model, update in zip(models, updates, strict=True)]
 
-    for _ in range(3):
+    for steps in range(3):
         updates, models = trained(models)
-        direction, state = rule(fw.Updates(updates, masses), state)
+        direction, state = rule(fw.Updates(updates, masses, course=fw.Course(np.arange(3), steps=steps)), state)
         models, central = exchange(heads, models), central - direction
         assert_close(values_of(models), central.repeat(3), 1e-9)
     models = exchange(heads, trained(models)[1], lost=[(0, 1)])

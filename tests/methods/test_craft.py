@@ -108,3 +108,16 @@ def test_the_state_is_the_direction_before_the_scale():
 def test_a_non_finite_row_is_named():
     with pytest.raises(ValueError, match=r"clients \[8\]"):
         fw.Craft()(fw.Updates(torch.tensor([[1.0], [float("nan")]]), clients=[4, 8]))
+
+
+def test_in_a_run_a_scaled_step_that_has_overshot_is_forgotten():
+    matrix, course = torch.tensor([[1.0, 0, 0], [0, 1, 0]]), fw.Course(np.arange(2), steps=1)
+    opposed, agreed, in_run = torch.tensor([-1.0, -1, 5]), torch.tensor([1.0, -1, 5]), fw.Updates(matrix, course=course)
+    assert_close(fw.Craft()(in_run, opposed)[0], [0.5, 0.5, 0])
+    for rule, updates, last in (
+        (fw.Craft(), in_run, agreed),
+        (fw.Craft(), fw.Updates(matrix), opposed),
+        (fw.Craft(restarts=False), in_run, opposed),
+        (fw.Craft(step="unit"), in_run, opposed),
+    ):
+        assert_close(rule(updates, last)[0], [0.5, 0.5, 5 / 27**0.5])

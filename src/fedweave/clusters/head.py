@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from fedweave.clusters.messages import Message
 from fedweave.core.flat import Snapshot
 from fedweave.core.parts import Rule
 from fedweave.core.stored import storable
-from fedweave.core.updates import Updates
+from fedweave.core.updates import Course, Updates
 
 _WEIGHTS, _ANCHOR, _PREDICTIONS, _BUFFER = "weights", "anchor", "predictions", "buffer "
 
@@ -128,7 +129,8 @@ class Head:
         if not all(torch.equal(each, anchors[0]) for each in anchors):  # a message was missed, so states differ too
             self.state.of_rule = None
         matrix = torch.stack([each.tensors[_ANCHOR] - each.tensors[_WEIGHTS] for each in everyone])
-        updates = Updates(matrix, [each.mass for each in everyone], groups=self._groups)
+        course = Course(np.arange(len(everyone)), steps=self.state.exchanges)
+        updates = Updates(matrix, [each.mass for each in everyone], groups=self._groups, course=course)
         direction, self.state.of_rule = rule(updates, self.state.of_rule)
         self.state.anchor = _snapshot(means | {_WEIGHTS: means[_ANCHOR].sub(direction, alpha=rule.server_lr)}, model)
         return self.state.anchor

@@ -102,7 +102,7 @@ class Aggregator:
 
     def _course(self, version: int) -> Course:
         progress = min(version / self._rounds, 1.0) if self._rounds else 0.0
-        return Course(self._population, progress, self._pipeline.local.rate_at(version))
+        return Course(self._population, progress, self._pipeline.local.rate_at(version), version)
 
     def _updates(self, tasks: list[Task], reports: list[Report], values: list[Tensor], context: Context) -> Updates:
         pipeline, version = self._pipeline, context.version

@@ -52,6 +52,8 @@ class Course(NamedTuple):
     progress: float = 0.0
     """The share of the rounds that is over."""
     local_lr: float | None = None
+    steps: int = 0
+    """That the model has taken so far."""
 
 
 class Updates:

@@ -123,6 +123,7 @@ def _loss_noise(rate: float, steps: int, multiplier: float) -> float:
     return _LOSS_NOISE * multiplier / (rate * math.sqrt(steps))
 
 
+@lru_cache(4096)
 def _epsilon(rate: float, steps: int, delta: float, reports_loss: bool, turns: int, multiplier: float) -> float:
     rho = capped_rho(_loss_noise(rate, steps, multiplier), turns) if reports_loss else 0.0
     return sampled_epsilon(multiplier, rate, steps * turns, delta, rho) if turns else 0.0

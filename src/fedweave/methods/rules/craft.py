@@ -18,6 +18,7 @@ from fedweave.methods.rules.hull import NEGLIGIBLE, cosines_of
 _LONGEST = 5.0  # the reference has length 1, and so has a result for clients that roughly agree
 _LARGEST_MULTIPLIERS = 1e6  # above this, the Gram matrix's rounding hides the result's length
 _FIRST_RIDGE = 1e-4
+_OVERSHOT = -0.1  # the clients' mean cosine with the last direction; chance alone keeps it nearer zero
 
 
 class Craft(Rule):
@@ -35,6 +36,10 @@ class Craft(Rule):
         default="scaled",
         description="`scaled` multiplies each layer by its clients' mean update norm; `unit` does not.",
     )
+    restarts: bool = Field(
+        default=True,
+        description="Under `scaled`, a layer forgets its last direction once a step along it has overshot.",
+    )
 
     @property
     def server_lr(self) -> float:
@@ -43,7 +48,8 @@ class Craft(Rule):
     def direction(self, updates: Updates, state: Tensor | None) -> tuple[Tensor, Tensor]:
         last = torch.zeros_like(updates.matrix[0]) if state is None else torch.as_tensor(state).to(updates.matrix)
         products, weights = updates.products(last), updates.weights.numpy()
-        layers = [self._layer(*layer, weights) for layer in zip(updates.grams(), products, strict=True)]
+        may_restart = self.restarts and self.step == "scaled" and updates.course.steps > 0
+        layers = [self._layer(*layer, weights, may_restart) for layer in zip(updates.grams(), products, strict=True)]
         of_rows, of_last, softened = zip(*layers, strict=True)
         direction = updates.combine(np.stack(of_rows))
         for group, factor in zip(updates.groups, of_last, strict=True):
@@ -51,7 +57,9 @@ class Craft(Rule):
         updates.notes["softened_layers"] = sum(softened)
         return direction, direction
 
-    def _layer(self, gram: np.ndarray, products: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float, bool]:
+    def _layer(
+        self, gram: np.ndarray, products: np.ndarray, weights: np.ndarray, may_restart: bool
+    ) -> tuple[np.ndarray, float, bool]:
         """One layer's result as coefficients of the rows and of the last direction, and whether it was softened."""
         usable, norms, cosines = cosines_of(gram)
         if usable.sum() < 2:
@@ -59,6 +67,8 @@ class Craft(Rule):
         shares = weights[usable] / weights[usable].sum()
         to_unit = products[-1] ** -0.5 if products[-1] else 0.0
         progress = products[:-1][usable] / norms * to_unit
+        if may_restart and shares @ progress < _OVERSHOT:  # longer updates would make the next step longer still
+            to_unit, progress = 0.0, np.zeros_like(progress)
         solve = (_halfspace if self.constraints == "halfspace" else _equality)(cosines, shares - progress)
         # Constraints that (nearly) contradict each other ask for a (nearly) infinite step. A ridge softens them.
         for attempt in count():
