@@ -20,7 +20,7 @@ DP = "--set method.privacy.epsilon=8 --set method.privacy.clip=0.01 --set method
 TABLE = "--data patients.csv --label outcome --client site"
 CLUSTERS = """
 rounds = 6
-data.public = 0.1
+data.public = "0.1"
 model = { kind = "mlp", hidden = [16] }
 method.local.lr = 0.1
 [network]

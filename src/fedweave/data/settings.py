@@ -43,6 +43,7 @@ class DataSettings(Settings):
     )
     public: Annotated[float, Field(gt=0, lt=1)] | str | None = Field(
         default=None,
+        union_mode="left_to_right",
         description="Rows of no client, to fit the preprocessing to and distil on: a file, or a share to set aside.",
     )
     label_range: tuple[float, float] | None = Field(

@@ -1,5 +1,6 @@
 """The settings that name files, which count from an experiment file's own folder."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,11 @@ def _data(path: str, folder: Path) -> str:
     return path if path.lower() == DIGITS else _absolute(path, folder)
 
 
+def _public(path: str, folder: Path) -> str:
+    """A share may have been typed in quotes."""
+    return path if re.fullmatch(r"0?\.\d+", path) else _data(path, folder)
+
+
 def _weights(path: str, folder: Path) -> str:
     return path if path.lower() == IMAGENET else _absolute(path, folder)
 
@@ -38,7 +44,7 @@ def _tokenizer(name: str, folder: Path) -> str:
 
 _FILES: dict[tuple[str, str], Callable[[str, Path], str]] = {
     ("data", "path"): _data,
-    ("data", "public"): _data,
+    ("data", "public"): _public,
     ("data", "tokenizer"): _tokenizer,
     ("drift", "path"): _data,
     ("model", "weights"): _weights,
