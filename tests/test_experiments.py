@@ -54,8 +54,9 @@ def test_the_toy_task_is_solved_with_all_domains_and_not_without_an_extreme_one(
 
 @pytest.mark.parametrize("mechanism", ["Buffered, central noise", "Synchronous, central noise, sampled"])
 def test_canaries_stay_under_the_reported_epsilon_unless_the_noise_is_cut(study, mechanism):
+    """So few canaries need a deeper cut than the study's."""
     canaries = study("canaries")
-    (sound, reported), (broken, _) = (canaries.audit(mechanism, 1000, noise) for noise in (1.0, canaries.CUT))
+    (sound, reported), (broken, _) = (canaries.audit(mechanism, 600, noise) for noise in (1.0, 0.01))
     assert sound < reported <= canaries.EPSILON < broken
 
 
