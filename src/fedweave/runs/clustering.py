@@ -43,18 +43,17 @@ class Clustered:
                 'network.split = "classes" places clients by their labels, which differential privacy\'s epsilon would '
                 "not cover; name each cluster's clients"
             )
-        self.materials: dict[str, Materials] = {}
-        clusters, setups = {}, {}
+        clusters, setups, of_heads = {}, {}, dict[str, Materials]()
         for name, data in _dealt(self.data, given, network.split).items():
             with in_cluster(name):
-                self.materials[name] = made = with_model(own[name], data)
+                of_heads[name] = made = with_model(own[name], data)
                 setups[name], about = made.setup(experiment), given[name]
                 facts = own[name].method, about.family, about.mass
                 clusters[name] = Cluster(made.model, data, None, *facts, clock=own[name].clock)
         members = members_of(clusters, setups, network, experiment, self.data.public, None)
         self.simulation = NetworkSimulation(members, network, experiment)
         self.heads = {
-            name: self.materials[name].resolved(each.model_copy(update={"data": experiment.data}), members[name].run)
+            name: of_heads[name].resolved(each.model_copy(update={"data": experiment.data}), members[name].run)
             for name, each in own.items()
         }
         found = {"network": network, "partition": self.data.partition}
@@ -108,17 +107,15 @@ def _own_experiment(experiment: Experiment, name: str, cluster: ClusterSettings)
 def _dealt(data: Federation, clusters: dict[str, ClusterSettings], split: str) -> dict[str, Federation]:
     """A cluster has the clients that it names, or the domain or client of its name. The rest are shared out."""
     everyone, homes = list(dict.fromkeys([*data.train, *(data.test or ())])), dict[Any, str]()
+    groups = data.domains or {client: client for client in everyone if isinstance(client, str)}
     for name, cluster in clusters.items():
-        groups = data.domains or {client: client for client in everyone if isinstance(client, str)}
         of_domain = [client for client, domain in groups.items() if spelling(str(domain)) == name]
         named = [everyone[position("client", each, everyone, "clients")] for each in cluster.clients or ()]
         for client in named or of_domain:
             if homes.setdefault(client, name) != name:
                 raise ValueError(f"client {client} is in the clusters {homes[client]} and {name}, and may be in one")
-    rest, empty = (
-        [each for each in everyone if each not in homes],
-        [each for each in clusters if each not in homes.values()],
-    )
+    rest = [each for each in everyone if each not in homes]
+    empty = [each for each in clusters if each not in homes.values()]
     if rest and not empty:
         raise ValueError(f"{len(rest):,} clients are in no cluster, such as {rest[0]}; add a cluster that names none")
     for part, rows in ((data.train, rest), (data.test or {}, [each for each in rest if each not in data.train])):

@@ -63,11 +63,9 @@ class NetworkSimulation:
         self._checkpoints = checkpoints
 
     def run(self, callbacks_of: Callable[[str], list[Callback]]) -> None:
-        checkpoints, state = (
-            self._checkpoints,
-            Stored([each.run.progress for each in self.members.values()], self._traffic),
-        )
-        self._callbacks, goes_on = {name: callbacks_of(name) for name in self.members}, True
+        state = Stored([each.run.progress for each in self.members.values()], self._traffic)
+        self._callbacks = {name: callbacks_of(name) for name in self.members}
+        checkpoints, goes_on = self._checkpoints, True
         with ExitStack() as stack:
             for name, member in self.members.items():
                 stack.enter_context(member.run.running(self._callbacks[name]))

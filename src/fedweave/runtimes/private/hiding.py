@@ -189,7 +189,7 @@ class Hiding:
             )
         if (privacy.honest or 0) > least:
             raise ValueError(f"a sum may have as few as {least:,} clients, so {privacy.honest:,} cannot all be honest")
-        return least if schedule.synchronous else privacy.min_batch or size
+        return least
 
     def _own(self, schedule: Schedule) -> Schedule:
         if self._plan and self._plan.rate:
