@@ -23,6 +23,7 @@ def fedweave(*arguments):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # tests already run side by side, and worker processes start slowly
     names = {"__name__": "__main__"}
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
