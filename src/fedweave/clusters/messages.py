@@ -18,7 +18,7 @@ class Message(NamedTuple):
     degree: int
     """The sender's gossip edges."""
     basis: str
-    """A digest of what the tensors rest on: the family's first model, or the public rows and the classes."""
+    """A digest of what the tensors rest on: the family's first model, or the public rows and the temperature."""
     tensors: dict[str, Tensor]
 
     def to_bytes(self) -> bytes:

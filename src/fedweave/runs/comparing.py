@@ -41,8 +41,10 @@ class Comparing:
             require_unused(folder)
         if "measure_conflict" not in experiment.model_fields_set:
             experiment = experiment.model_copy(update={"measure_conflict": True})
-        experiment = experiment.private_if(any(each.method.is_differential for each in _entrants(experiment).values()))
-        self._experiment, self._entrants = experiment, _entrants(experiment)
+        entrants = _entrants(experiment)
+        is_differential = any(each.method.is_differential for each in entrants.values())  # all share one split
+        self._experiment = experiment = experiment.private_if(is_differential)
+        self._entrants = {name: each.private_if(is_differential) for name, each in entrants.items()}
         self._samples, self._folders = read_samples(experiment.data), dict[tuple[str, int], str]()
         self._materials = lru_cache(1)(self._made)
         methods = {name: each.method for name, each in self._entrants.items()}

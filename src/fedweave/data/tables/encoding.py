@@ -75,16 +75,16 @@ class Column:
         return cls(cells.name, kind, float(mean), float(usable_deviation(mean, deviation)), (), marks_missing)
 
     def inputs(self) -> dict[str, pl.Expr]:
+        """A column with buckets must first be replaced by its `hashed` cells."""
         cells = pl.selectors.by_name(self.name).as_expr()
         found = {f"{self.name} = {category}": cells.eq_missing(category) for category in self.categories}
-        hashed = cells.map_batches(self._buckets_of, pl.Int64, is_elementwise=True)
-        found |= {f"{self.name} in bucket {at}": hashed.eq_missing(at) for at in range(self.buckets)}
+        found |= {f"{self.name} in bucket {at}": cells.eq_missing(at) for at in range(self.buckets)}
         if self.kind != "category":
             scaled = (cells - self.mean) / self.deviation
             found[self.name] = (scaled.arcsinh() if self.squashes else scaled).fill_null(0)
         return found | ({f"{self.name} is missing": cells.is_null()} if self.marks_missing else {})
 
-    def _buckets_of(self, cells: pl.Series) -> pl.Series:
+    def hashed(self, cells: pl.Series) -> pl.Series:
         """Polars' own hash may change between its releases."""
         known = {name: derive(0, name) % self.buckets for name in cells.drop_nulls().unique()}
         return cells.replace_strict(known, default=None, return_dtype=pl.Int64)
@@ -133,7 +133,10 @@ class TableEncoding:
         encoded, places = np.empty((len(rows), len(inputs)), np.float32), np.full(table.shape[0], -1)
         places[rows], step = np.arange(len(rows)), max(_BLOCK_VALUES // len(inputs), 4096)
         named = [each.cast(pl.Float32).alias(str(at)) for at, each in enumerate(inputs)]
+        cells = table.columns.with_columns(
+            each.hashed(table.columns[each.name]) for each in self.columns if each.buckets
+        )
         for first in range(0, len(places), step):  # whole rows are scattered, which costs less than single cells
             own = places[first : first + step]
-            encoded[own[own >= 0]] = table.columns.slice(first, step).select(named).to_numpy(order="c")[own >= 0]
+            encoded[own[own >= 0]] = cells.slice(first, step).select(named).to_numpy(order="c")[own >= 0]
         return torch.from_numpy(encoded)

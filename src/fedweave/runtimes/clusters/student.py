@@ -70,10 +70,15 @@ class EngineStudent:
         job = prepare_job(head.model, Method(local=local).pipeline(), [(x, self.blank.clone())], parts, loss)
         self._job, self._parts = replace(job, freezes_buffers=True), np.arange(len(parts))
         self.engine = Engine(self._job, "general" if run.engine == "general" else "auto")
+        self._latest: tuple[Snapshot, Tensor] | None = None
 
     def predict(self, model: Snapshot) -> Tensor:
-        scores = self.engine.evaluate(model, self._parts, Request("test", self._seed, True), {})
-        return self._target(torch.cat([output for part in scores.outputs for output, _ in part]).float()).float()
+        """A head asks to publish and again to distil, often with no gossip in between."""
+        if not (self._latest and self._latest[0] is model):
+            scores = self.engine.evaluate(model, self._parts, Request("test", self._seed, True), {})
+            outputs = torch.cat([output for part in scores.outputs for output, _ in part])
+            self._latest = model, self._target(outputs.float()).float()
+        return self._latest[1]
 
     def distil(self, model: Snapshot, target: Tensor, exchange: int) -> Snapshot:
         """A single task runs in this process, so it sees the new targets."""

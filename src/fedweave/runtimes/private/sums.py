@@ -1,4 +1,4 @@
-"""Adding up clients' vectors: in the open for a trusted server, or through the secure protocol."""
+"""Adding up simulated clients' vectors through the secure protocol."""
 
 import secrets
 from collections.abc import Sequence
