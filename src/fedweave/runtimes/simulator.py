@@ -18,7 +18,6 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.parts import Need
 from fedweave.core.server import Server, ServerState
 from fedweave.engine.clients import read_clients
-from fedweave.engine.engine import Engine
 from fedweave.engine.job import prepare_job
 from fedweave.engine.replay.model import ModelReplay
 from fedweave.methods.method import Method
@@ -27,6 +26,7 @@ from fedweave.privacy.budget import Spent
 from fedweave.runtimes.callbacks import Callback, Callbacks, Round, TensorBoard, listed
 from fedweave.runtimes.checkpoint import LEDGER, Checkpoints, Kept, Progress, Stored, fingerprint
 from fedweave.runtimes.client_tables import client_table, label_table
+from fedweave.runtimes.engines import engine_for
 from fedweave.runtimes.evaluation import Evaluation, measures_of
 from fedweave.runtimes.footprint import require_room
 from fedweave.runtimes.history import Row, history_table, is_better, traffic
@@ -75,7 +75,7 @@ class Simulation:
             self.late = settings.clock.late.holders(job.train, self._classes) if settings.clock.late else []
             self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
             self._replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
-            self._engine, first = Engine(job, settings.engine), job.view.read(job.model)
+            self._engine, first = engine_for(job, settings), job.view.read(job.model)
             self.engine, self.model = self._engine.choice, job.model
             require_room(job, settings.rounds, self.workers, self.engine.path == "general", bool(setup.metrics))
         self.safeguards = Safeguards(job, self._engine, method.privacy, settings.rounds, settings.seed)

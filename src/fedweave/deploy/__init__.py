@@ -1,0 +1,1 @@
+"""Running an experiment across real sites, on Flower."""

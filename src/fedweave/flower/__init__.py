@@ -1,0 +1,1 @@
+"""For apps that already run on Flower."""
