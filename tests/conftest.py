@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
 
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # read when flwr or flwr_datasets is imported
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

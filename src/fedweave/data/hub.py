@@ -1,8 +1,10 @@
 """Hugging Face's data sets, by name or from local files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from fedweave.data.samples import Samples
@@ -60,5 +62,18 @@ def hub_sheet(name: str, subset: str | None) -> Sheet:
         whole = datasets.concatenate_datasets(list(found.values())) if isinstance(found, dict) else found
     except Exception as error:  # of the library, of Arrow or of the network
         raise ValueError(f"cannot load the data set {name}: {type(error).__name__}: {error}") from error
-    cells = pl.DataFrame(pl.from_arrow(whole.with_format("arrow")[:], rechunk=False))
-    return Sheet.of(with_class_names(cells, whole.features.to_dict()), name)
+    return Sheet.of(with_class_names(_cells_of(whole), whole.features.to_dict()), name)
+
+
+def read_parts(parts: Sequence[Any], data: DataSettings) -> Samples:
+    """From pieces of one `datasets.Dataset`. Each is a client, named by its place."""
+    if not sum(sizes := list(map(len, parts))):
+        raise ValueError("the partitions have no rows")
+    cells = with_class_names(pl.concat(_cells_of(part) for part in parts if len(part)), parts[0].features.to_dict())
+    names, marks = [f"partition {at}" for at in range(len(parts))], [data.decimal or "."] * len(parts)
+    places = np.repeat(np.arange(len(parts)), sizes), np.concatenate(list(map(np.arange, sizes)))
+    return samples_in(Sheet(cells, names, list(marks), *places), data, list(map(str, range(len(parts)))))
+
+
+def _cells_of(dataset: Any) -> pl.DataFrame:
+    return pl.DataFrame(pl.from_arrow(dataset.with_format("arrow")[:], rechunk=False))
