@@ -5,7 +5,9 @@ python bootstrap.py test [OPTIONS]   the tests
 python bootstrap.py                  only the set-up
 """
 
+import ast
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -14,6 +16,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 TORCH = "2.13.0"
+# uv does not read pip's settings. These it has too, and these make no difference to what is installed.
+UV_VARIABLES = {
+    "index-url": "UV_INDEX_URL",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+    "constraint": "UV_CONSTRAINT",
+    "cert": "SSL_CERT_FILE",
+}
+HARMLESS = {"cache-dir", "default-timeout", "disable-pip-version-check", "no-cache-dir", "retries", "timeout"}
+# Most modules are never imported, so each is compiled on first use, unless Python has been told not to keep that.
+COMPILING = "--compile" if sys.dont_write_bytecode else "--no-compile"
 
 
 def python_in(environment: Path) -> Path:
@@ -30,7 +43,7 @@ def environment_with_torch(environment: Path) -> Path:
     print("Installing PyTorch for the CPU...", flush=True)
     if platform.system() != "Linux":  # where the default build has no CUDA
         _pip_install(python, f"torch=={TORCH}")
-    elif not _succeeds(python, "-m", "pip", "install", f"torch=={TORCH}+cpu"):
+    elif not _succeeds(python, "-m", "pip", "install", COMPILING, f"torch=={TORCH}+cpu"):
         # pip's own indexes lack the CPU build, but uv knows where PyTorch publishes it.
         _pip_install(python, "uv")
         _require(python, "-m", "uv", "pip", "install", "--python", python, "--torch-backend", "cpu", f"torch=={TORCH}")
@@ -44,13 +57,42 @@ def set_up(extras: str) -> Path:
     if not done.exists():
         python = environment_with_torch(environment)
         print("Installing fedweave...", flush=True)
-        _pip_install(python, "--editable", f"{ROOT}{extras}")
+        if not _uv_install(python, "--editable", f"{ROOT}{extras}"):
+            _pip_install(python, "--editable", f"{ROOT}{extras}")
         done.touch()
     return python_in(environment)
 
 
+def uv_variables(pip_config: str) -> dict[str, str] | None:
+    """From what `pip config list` prints. `None` if pip has a setting that uv would not follow."""
+    settings = [line.partition("=")[::2] for line in pip_config.splitlines()]
+    variables = {"UV_INDEX_STRATEGY": "unsafe-best-match"}  # as pip chooses among several indexes
+    for section in ("global.", "install.", ":env:."):
+        for name, value in ((key.removeprefix(section), value) for key, value in settings if key.startswith(section)):
+            if name in UV_VARIABLES:
+                text = ast.literal_eval(value)
+                variables[UV_VARIABLES[name]] = ("," if name == "find-links" else " ").join(text.split())
+            elif name not in HARMLESS:
+                return None
+    return variables
+
+
+def _uv_install(python: Path, *arguments: str) -> bool:
+    """Many times as fast as pip, from the same indexes. Returns whether it worked."""
+    variables = uv_variables(_output(python, "-m", "pip", "config", "list"))
+    if variables is None or not _succeeds(python, "-m", "pip", "install", "uv"):
+        return False
+    torch = _output(python, "-c", "from importlib.metadata import version; print(version('torch'))").strip()
+    command = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python, COMPILING, f"torch=={torch}"]
+    return not subprocess.run([*command, *arguments], env=os.environ | variables).returncode
+
+
 def _pip_install(python: Path, *arguments: str) -> None:
-    _require(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
+    _require(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", COMPILING, *arguments)
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def _succeeds(*command: str | Path) -> bool:
@@ -67,7 +109,7 @@ def main(arguments: list[str]) -> int:
         set_up("[dev]")
         return 0
     if arguments[0] == "test":
-        side_by_side = "--numprocesses=logical", "--maxprocesses=4", "--dist=worksteal"
+        side_by_side = "--numprocesses=logical", "--maxprocesses=5", "--dist=worksteal"
         process = subprocess.Popen([set_up("[dev]"), "-m", "pytest", *side_by_side, *arguments[1:]], cwd=ROOT)
     else:
         process = subprocess.Popen([set_up(""), "-m", "fedweave", *arguments])

@@ -1,17 +1,27 @@
+import gc
 import os
+import runpy
 import shutil
 import socket
 import subprocess
 import sys
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+from threadpoolctl import ThreadpoolController
+
+TESTS = Path(__file__).parent
 
 pytest.register_assert_rewrite("support")
 
-os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # read when flwr or flwr_datasets is imported
+# Libraries read these when they are imported, so this file imports none of them at its top.
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin on the cores of other tests
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+runpy.run_path(str(TESTS / "sitecustomize.py"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,6 +35,27 @@ ISOLATED += ['ip link set lo up && "$@"', "sh"]
 @cache
 def can_isolate():
     return bool(shutil.which("unshare")) and not subprocess.run([*ISOLATED, "true"], capture_output=True).returncode
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One for each core, and one for the `deploy` tests, which mostly wait."""
+    from loky import cpu_count
+
+    return cpu_count() + 1
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("deploy"))  # they wait while the others work
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("deploy") and os.environ.get("FEDWEAVE_TEST_DEPLOY") == "required":
+        report.outcome, report.longrepr = "failed", f"deploy tests must run here, but: {report.longrepr}"
+    return report
 
 
 def pytest_pyfunc_call(pyfuncitem):
@@ -50,7 +81,18 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch
+
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def libraries_are_found_once():
+    """Searching the process for its BLAS libraries would take most of a small test's time. Only imports add any."""
+    from fedweave.core import cores
+
+    found = lru_cache(1)(lambda modules: ThreadpoolController())
+    cores.threadpool_limits = lambda limits, kind: found(len(sys.modules)).limit(limits=limits, user_api=kind)
 
 
 @pytest.fixture(params=["compiled", "general"])

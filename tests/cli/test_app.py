@@ -108,8 +108,9 @@ def test_clients_names_stay_text():
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_stopped_run_keeps_its_finished_rounds(stop):
+    small = ["--set", "model.hidden=[32]", "--set", "partition.clients=8", "--out"]
     code = f"import signal; signal.signal(signal.{stop}, lambda *_: 0); import fedweave.__main__"  # even under nohup
-    command = [sys.executable, "-c", code, "run", "--rounds", "2000", "--set", "eval_every=7", "--out", "stopped"]
+    command = [sys.executable, "-c", code, "run", "--rounds", "2000", "--set", "eval_every=7", *small, "stopped"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if line.startswith("Round"))
         while not Path("stopped/history.csv").exists() and process.poll() is None:  # as an impatient user would
@@ -120,13 +121,14 @@ def test_a_stopped_run_keeps_its_finished_rounds(stop):
     assert process.returncode == 130
     assert "Traceback" not in rest
     assert f"{done} finished rounds" in rest
-    fedweave(f"run --rounds {done} --out unbroken")
+    fedweave(f"run --rounds {done} {' '.join(small)} unbroken")
     assert Path("stopped/model.safetensors").read_bytes() == Path("unbroken/model.safetensors").read_bytes()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sets a POSIX limit")
 def test_a_model_that_does_not_fit_on_disk_leaves_the_history(tmp_path):
     fedweave("run --rounds 1")  # compiles the kernels
+    # Under the limit, Python would leave cut-off bytecode for later tests.
     code = """
         import resource
         from typer.testing import CliRunner
@@ -135,7 +137,7 @@ def test_a_model_that_does_not_fit_on_disk_leaves_the_history(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         print(CliRunner().invoke(app, "run --rounds 3 --out full".split()).stderr)
     """
-    assert "cannot write full/model.safetensors" in python(code, tmp_path)
+    assert "cannot write full/model.safetensors" in python(code, tmp_path, PYTHONDONTWRITEBYTECODE="1")
     assert len(pl.read_csv("full/history.csv")) == 3
     assert not [file for file in Path("full").iterdir() if "safetensors" in file.name]
 

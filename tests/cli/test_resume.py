@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))  # room for the states of a few clients
         print(fedweave("{line} full", 1).output)
     """
-    printed = python(code, tmp_path)
+    printed = python(code, tmp_path, PYTHONDONTWRITEBYTECODE="1")  # the limit could cut that off
     assert "cannot write full/" in printed and "fedweave resume full" in printed
     assert "Resumed  after round" in fedweave("resume full").output
     assert_same_folders("full", "unbroken")

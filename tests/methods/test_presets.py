@@ -10,7 +10,7 @@ from fedweave.methods.presets import PRESETS
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_learns_real_data_from_the_command_line_with_its_defaults(name, tmp_path):
-    usual = 40 if fw.preset(name).local.defines("objective") else 100  # those take the slower engine path
+    usual = 30 if fw.preset(name).local.defines("objective") else 100  # those take the slower engine path
     rounds = {"fedasync": 2000, "inversion": 40}.get(name, usual)  # a round of FedAsync is a single trip
     line = f"run --method {name} --rounds {rounds} --set eval_every={rounds} --set workers=1 --out {tmp_path}"
     assert CliRunner().invoke(app, line.split(), catch_exceptions=False).exit_code == 0

@@ -117,7 +117,7 @@ def test_only_adapters_are_copied_and_sent(engine):
 def test_memory_is_flat_over_rounds_and_for_a_mean_over_cohorts(engine, rule, cohort, rounds, tmp_path):
     code = f"""
         import psutil, torch, fedweave as fw, support
-        model = torch.nn.Sequential(torch.nn.Linear(1000, 5000), torch.nn.Linear(5000, 3))
+        model = torch.nn.Sequential(torch.nn.Linear(1000, 1500), torch.nn.Linear(1500, 3))
         train, peaks = support.clients([1] * 200, (1000,)), []
         for cohort, rounds in ((10, 4), ({cohort}, {rounds})):
             used = []
@@ -127,5 +127,6 @@ def test_memory_is_flat_over_rounds_and_for_a_mean_over_cohorts(engine, rule, co
             peaks.append(max(used))
         print(peaks[1] - peaks[0])
     """
-    model_bytes = 20e6
-    assert int(python(code, tmp_path)) < 8 * model_bytes
+    model_bytes = 6e6
+    # By default glibc keeps freed blocks of this size in its heap, whose gaps vary by many models from run to run.
+    assert int(python(code, tmp_path, MALLOC_MMAP_THRESHOLD_="131072")) < 8 * model_bytes
