@@ -1,11 +1,28 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from fedweave.cli.deploy import deploy
+from fedweave.cli.options import (
+    Assignments,
+    Client,
+    Data,
+    File,
+    Folder,
+    Label,
+    Method,
+    Model,
+    Out,
+    Rounds,
+    Seed,
+    Seeds,
+    Task,
+    plain_errors,
+    read_settings,
+)
 
 if TYPE_CHECKING:
     from fedweave.runs.experiment import Experiment
@@ -18,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_REFUSED, _FAILED, _INTERRUPTED = 2, 1, 130
+app.add_typer(deploy, name="deploy")
 
 
 def _show_version(asked: bool) -> None:
@@ -36,43 +53,6 @@ def main(
     ] = False,
 ) -> None:
     """Federated learning for clients that differ in data, domain and speed."""
-
-
-File = Annotated[Path | None, typer.Argument(metavar="EXPERIMENT.toml", help="Settings, which the options override.")]
-Data = Annotated[str | None, typer.Option(metavar="PATH", help="A table, an NPZ or text file, a folder, or hf:NAME.")]
-Label = Annotated[str | None, typer.Option(metavar="COLUMN", help="What to predict.")]
-Client = Annotated[str | None, typer.Option(metavar="COLUMN", help="Whose each row is.")]
-Task = Annotated[str | None, typer.Option(metavar="KIND", help="classification, regression or next-token.")]
-Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="See `fedweave list`, or file.py:factory. Default: by the data.")
-]
-Method = Annotated[str | None, typer.Option(metavar="PRESET", help="See `fedweave list`. Default: craft.")]
-Rounds = Annotated[int | None, typer.Option(metavar="N", help="Server steps. Default: 100.")]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the split and the training. Default: 0.")]
-Assignments = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as partition.clients=50. Repeatable."),
-]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to write. Default: a new one in runs.")]
-Seeds = Annotated[int | None, typer.Option(metavar="N", help="Runs per method in a comparison. Default: 3.")]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="What `run` or `compare` wrote.")]
-
-_KEYS = {
-    "data": "data.path",
-    "label": "data.label",
-    "client": "data.client",
-    "task": "data.task",
-    "model": "model.kind",
-    "method": "method.preset",
-    "rounds": "rounds",
-    "seed": "seed",
-    "leave_out": "leave_out.domains",
-    "methods": "compare.methods",
-    "seeds": "compare.seeds",
-    "tune": "compare.tune",
-    "metric": "compare.metric",
-}
-"""The setting that each option stands for."""
 
 
 @app.command()
@@ -98,8 +78,8 @@ def run(
 
     With no arguments, it trains CRAFT on handwritten digits that are split over skewed clients.
     """
-    with _plain_errors():
-        settings = _read(experiment, context, [*(assignments or ()), *["compare=none"] * bool(method)])
+    with plain_errors():
+        settings = read_settings(experiment, context, [*(assignments or ()), *["compare=none"] * bool(method)])
         _carry_out(settings, out and out.expanduser(), False)
 
 
@@ -127,8 +107,8 @@ def compare(
 
     It runs each with several seeds, beside every client alone and all data pooled, and writes a report.
     """
-    with _plain_errors():
-        if not (methods or experiment) or not (settings := _read(experiment, context, assignments)).compare:
+    with plain_errors():
+        if not (methods or experiment) or not (settings := read_settings(experiment, context, assignments)).compare:
             raise ValueError("name the methods to compare, as in --methods fedavg,craft")
         _carry_out(settings, out and out.expanduser(), False)
 
@@ -140,7 +120,7 @@ def resume(
     seeds: Seeds = None,
 ) -> None:
     """Go on with a run or comparison that was stopped, or extend one that finished."""
-    with _plain_errors():
+    with plain_errors():
         from fedweave.runs.resuming import experiment_to_resume
 
         _carry_out(experiment_to_resume(folder.expanduser(), rounds, seeds), folder.expanduser(), True)
@@ -154,7 +134,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one page of results, which opens offline."""
-    with _plain_errors():
+    with plain_errors():
         from fedweave.cli.results import report_and_show
 
         report_and_show([folder.expanduser() for folder in folders], out and out.expanduser())
@@ -170,7 +150,7 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file. Default: standard output.")] = None,
 ) -> None:
     """Apply a run's model to a file, with the saved preprocessing and the labels' own names."""
-    with _plain_errors():
+    with plain_errors():
         from fedweave.cli.results import predict_and_show
 
         predict_and_show(folder.expanduser(), file, assignments or [], out and out.expanduser())
@@ -205,10 +185,10 @@ def audit(
 
     It trains the experiment without a defence and with each of several, and inverts updates before and after.
     """
-    with _plain_errors():
+    with plain_errors():
         from fedweave.cli.auditing import audit_and_show
 
-        settings = _read(experiment, context, assignments)
+        settings = read_settings(experiment, context, assignments)
         audit_and_show(settings, out and out.expanduser(), sample, iterations, noise or [1.0])
 
 
@@ -228,25 +208,3 @@ def _carry_out(settings: "Experiment", folder: Path | None, resumes: bool) -> No
 
     studies = {"compare": compare_and_show, "leave_out": leave_out_and_show, "clusters": cluster_and_show}
     next((show for key, show in studies.items() if getattr(settings, key)), train_and_show)(settings, folder, resumes)
-
-
-def _read(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":
-    from fedweave.runs.reading import read_experiment
-
-    values = {key: context.params.get(option) for option, key in _KEYS.items()}
-    given = {key: value for key, value in values.items() if value not in (None, (), [])}
-    return read_experiment(file, given, assignments or ())
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    from fedweave.cli.terminal import complain
-    from fedweave.core.errors import TrainingError
-
-    try:
-        yield
-    except (ValueError, TrainingError, OSError, MemoryError) as error:
-        complain("Error", str(error) or "out of memory")
-        raise typer.Exit(_REFUSED if isinstance(error, ValueError) else _FAILED) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None

@@ -40,13 +40,13 @@ def progress(rounds: int, log_lines: int = _LOG_LINES, title: str = "Round") -> 
 
 
 @contextmanager
-def short_warnings() -> Iterator[None]:
+def short_warnings(most: int | None = _MOST_WARNINGS) -> Iterator[None]:
     shown: set[str] = set()
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
-        if len(shown) < _MOST_WARNINGS and str(message) not in shown:
+        if len(shown) != most and str(message) not in shown:
             shown.add(str(message))
-            complain("Warning", f"{message}{'. No more warnings are shown.' if len(shown) == _MOST_WARNINGS else ''}")
+            complain("Warning", f"{message}{'. No more warnings are shown.' if len(shown) == most else ''}")
 
     with warnings.catch_warnings():
         warnings.showwarning = show

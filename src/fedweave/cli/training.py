@@ -33,11 +33,11 @@ def train_and_show(experiment: Experiment, folder: Path | None, resumes: bool = 
 
         with resumable(saved, run.folder.path), progress(experiment.rounds) as advance:
             run.train(advance)
-    _conclude(run)
+    conclude(run)
 
 
 @contextmanager
-def resumable(saved: Callable[[], str], folder: Path) -> Iterator[None]:
+def resumable(saved: Callable[[], str], folder: Path, how: str = "") -> Iterator[None]:
     """Says how to go on, unless the work ends well or is refused."""
     try:
         yield
@@ -45,7 +45,7 @@ def resumable(saved: Callable[[], str], folder: Path) -> Iterator[None]:
         raise
     except BaseException:
         tell("Stopped", f"{saved()} in {folder}")
-        tell("Go on", f"fedweave resume {shlex.quote(str(folder))}")
+        tell("Go on", how or f"fedweave resume {shlex.quote(str(folder))}")
         raise
 
 
@@ -107,7 +107,7 @@ def describe_model(experiment: Experiment, model: nn.Module) -> str:
     return f"{experiment.model.kind}, {total:,} parameters" + f", of which {trained:,} train" * (trained < total)
 
 
-def _conclude(run: Run) -> None:
+def conclude(run: Run) -> None:
     history, last = run.result.history, run.result.figures
     if last.get("accuracy") is not None:
         figures = (f"{last[name]:.3f}" for name in ("accuracy", "accuracy_std", "accuracy_worst10"))
@@ -154,7 +154,10 @@ def _conclude(run: Run) -> None:
 def _trips(run: Run) -> str:
     history = run.result.history
     last, staleness = history.row(-1, named=True), history.select(pl.col("staleness").mean()).item()
-    ended = f"{last['trips']:,} in a virtual time of {last['virtual_time']:,.1f}, {decimal(last['bytes_sent'])} sent"
+    took = ("{:,.0f} s" if run.result.engine.path == "sites" else "a virtual time of {:,.1f}").format(
+        last["virtual_time"]
+    )
+    ended = f"{last['trips']:,} in {took}, {decimal(last['bytes_sent'])} sent"
     counts = {name: int(history[name].sum()) for name in ("lost", "discarded")} | {"unfinished": run.result.unfinished}
     others = [f"{count:,} {name}" for name, count in counts.items() if count]
     return "; ".join([ended, *others, *([f"mean staleness {staleness:.1f}"] if staleness else [])])

@@ -85,11 +85,15 @@ class Head:
             messages |= dict.fromkeys(others, self._message(student.basis, tensors).to_bytes())
         return messages
 
-    def receive(self, content: bytes) -> None:
-        """A message that does not fit is noted in `state.ignored`, and a repeated or older one is passed over."""
-        state, place, sender = self.state, self.place, "someone"
+    def receive(self, content: bytes, bearer: str | None = None) -> None:
+        """A message that does not fit is noted in `state.ignored`, and a repeated or older one is passed over.
+
+        `bearer` is who is known to have sent it.
+        """
+        state, place, sender = self.state, self.place, bearer or "someone"
         try:
-            sender = (message := Message.from_bytes(content)).sender
+            if (message := Message.from_bytes(content)).sender != (sender := bearer or message.sender):
+                raise ValueError("it claims to be another head's")
             if sender in place.kin:
                 message.check(place.basis, self._tensors(state.anchor))
             elif sender in place.others and self._student:

@@ -103,7 +103,7 @@ class Server:
             self._busy |= Counter(np.flatnonzero(has_data & (turns_left <= 0)).tolist())
         self._aggregator = Aggregator(pipeline, layers, seed, replay, self._roster.clients, rounds)
         self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
-        self._open = False
+        self._open, self._absent = False, set[int]()
         self._failures: list[Failure] = []
         self._lost = self._discarded = 0
 
@@ -163,6 +163,13 @@ class Server:
         state.held = []
         for number in list(state.in_flight):
             self.lose(number)
+
+    def excuse(self, absent: set[int]) -> None:
+        """Just these clients cannot be reached. A schedule that draws from the idle ones passes them over."""
+        self._busy.update(absent - self._absent)
+        for client in self._absent - absent:
+            self._free(client)
+        self._absent = absent
 
     def hear(self, answers: Sequence[Answer]) -> list[Failure]:
         """Take arrived tasks' answers."""
@@ -289,11 +296,13 @@ class Server:
         self._discarded += 1
 
     def _release(self, task: Task) -> None:
-        for counts, key in ((self._busy, task.client), (self._versions, task.version)):
-            if left := counts.pop(key) - 1:
-                counts[key] = left
-        if self._is_retired(task.client):
-            self._busy[task.client] = max(self._busy[task.client], 1)
+        if left := self._versions.pop(task.version) - 1:
+            self._versions[task.version] = left
+        self._free(task.client)
+
+    def _free(self, client: int) -> None:
+        if left := max(self._busy.pop(client) - 1, int(self._is_retired(client))):
+            self._busy[client] = left
 
     def _is_retired(self, client: int) -> bool:
         return self._roster.turns_left is not None and self._roster.turns_left.item(client) <= 0

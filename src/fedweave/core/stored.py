@@ -136,7 +136,7 @@ def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]]) -> Any:
         match value:
             case ["tensor", key, dtype, shape]:  # in torch's own memory, since rounding may depend on alignment
                 tensor = torch.empty(shape, dtype=_DTYPES[dtype])
-                raw_bytes(tensor)[:] = array(key)
+                raw_bytes(tensor)[:] = array(key).reshape(tensor.nbytes)  # one byte must not fill any shape
                 return tensor
             case ["array", key]:
                 return np.array(array(key))

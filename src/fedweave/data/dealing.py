@@ -7,7 +7,7 @@ import numpy as np
 
 from fedweave.core.randomness import generator
 from fedweave.data.partitions import Dirichlet, Partition, separate_draws
-from fedweave.data.samples import Categories, Samples, Targets
+from fedweave.data.samples import Categories, Samples, Targets, require_classes
 from fedweave.data.settings import DataSettings
 
 
@@ -29,6 +29,8 @@ class Owned(NamedTuple):
 def deal(samples: Samples, data: DataSettings, partition: Partition | None, seed: int) -> Owned:
     """A partition replaces the clients that files, folders or speakers imply."""
     x, targets, owners, domains = samples
+    if targets.task == "classification":
+        require_classes(targets.labels.names)
     if not isinstance(partition, Partition | None):
         raise ValueError(f"partition must be one such as Iid() or Dirichlet(alpha=0.5), not {partition!r}")
     if data.client and partition:

@@ -1,5 +1,6 @@
 """Choosing how a source's rows become inputs, and keeping that choice with the model."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 from fedweave.core.batches import Inputs, each
 from fedweave.data.images import Pictures
 from fedweave.data.own import AsGiven, Items
-from fedweave.data.preprocessing import Preprocessing, TokenIds, usable_deviation
+from fedweave.data.preprocessing import Moments, Preprocessing, TokenIds, scaling_of
 from fedweave.data.settings import DataSettings
 from fedweave.data.tables.encoding import Table, TableEncoding
 from fedweave.data.texts import TextEncoding, Texts
@@ -32,12 +33,21 @@ def fit_encoding(x: Any, trained: np.ndarray, data: DataSettings, sequences: boo
     if data.standardise == "imagenet":
         return Preprocessing.imagenet(x)
     if isinstance(x, Table):
-        return TableEncoding.fit(x, trained, data.standardise)
-    if sequences and len(x.shape) == 2 and x.dtype.kind in "iu":
+        return TableEncoding.fit(x.summaries(trained), len(trained), data.standardise)
+    if are_tokens(x, sequences):
         return TokenIds.fit(x)
-    if isinstance(x, Pictures):
-        trained = trained[:: max(len(trained) // _SAMPLED_PICTURES, 1)]
-    return Preprocessing.fit(x, trained, sequences) if data.standardise else Preprocessing.identity(x)
+    if not data.standardise:
+        return Preprocessing.identity(x)
+    return Preprocessing.fit(x, array_moments(x, trained, sequences), sequences)
+
+
+def are_tokens(x: Any, sequences: bool) -> bool:
+    return sequences and len(x.shape) == 2 and x.dtype.kind in "iu"
+
+
+def array_moments(x: Any, trained: np.ndarray, sequences: bool) -> list[Moments]:
+    step = max(len(trained) // _SAMPLED_PICTURES, 1) if isinstance(x, Pictures) else 1
+    return Preprocessing.moments(x, trained[::step], sequences)
 
 
 def fixed_encoding(x: Any, data: DataSettings, sequences: bool) -> Encoding:
@@ -47,7 +57,7 @@ def fixed_encoding(x: Any, data: DataSettings, sequences: bool) -> Encoding:
     if isinstance(x, Texts) and not x.tokenizer:
         return TextEncoding.latin()
     is_plain = not isinstance(x, Items | Texts) and data.standardise != "imagenet"
-    if is_plain and not (sequences and len(x.shape) == 2 and x.dtype.kind in "iu"):
+    if is_plain and not are_tokens(x, sequences):
         return Preprocessing.fixed(x) if data.standardise else Preprocessing.identity(x)
     return fit_encoding(x, np.arange(0), data, sequences)  # the others read no rows
 
@@ -68,9 +78,10 @@ class Scale:
     deviation: list[float]
 
     @classmethod
-    def of(cls, values: np.ndarray, data: DataSettings) -> Self:
+    def of(cls, moments: Sequence[Moments], data: DataSettings) -> Self:
+        """From each output's."""
         if data.label_range:
-            (low, high), outputs = data.label_range, values.shape[1]
+            (low, high), outputs = data.label_range, len(moments)
             if low >= high:
                 raise ValueError(f"data.label_range must run from low to high, not from {low:g} to {high:g}")
             return cls([(low + high) / 2] * outputs, [(high - low) / 4] * outputs)
@@ -79,7 +90,7 @@ class Scale:
                 "the amounts to predict cannot be scaled by private rows; say about where they lie, as in "
                 "data.label_range = [0, 100], or set data.standardise = false"
             )
-        return cls(values.mean(0).tolist(), usable_deviation(values.mean(0), values.std(0)).tolist())
+        return cls(*scaling_of(moments))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         return (values - self.mean) / self.deviation

@@ -20,7 +20,7 @@ from fedweave.data.images import Pictures
 from fedweave.data.inputs import read_new_rows
 from fedweave.data.own import Items, read_own
 from fedweave.data.partitions import Partition, random_ranks, ranks_in, separate_draws
-from fedweave.data.preprocessing import Preprocessing
+from fedweave.data.preprocessing import Moments, Preprocessing
 from fedweave.data.samples import Categories, Targets, make_samples, targets_of
 from fedweave.data.settings import DIGITS, DataSettings, Task
 from fedweave.data.sources import read_samples
@@ -157,10 +157,7 @@ def federate(
     x, places, targets, owners, domains, partition, public = rows
     sizes = np.bincount(owners.codes)
     tested = _test_rows(sizes, owners.names, data, seed)
-    if data.private or data.public:
-        ranks = ranks_in(owners.codes, np.lexsort((separate_draws(*owners, seed, "test split"), owners.codes)))
-    else:
-        ranks = random_ranks(owners.codes, generator(seed, "test split"))
+    ranks = shuffled_ranks(rows, data, seed)
     if left_out is not None:
         at = owners.names.index(left_out)
         tested[at] = sizes[at]
@@ -170,12 +167,12 @@ def federate(
     encoding, public_inputs = _encoding(x, places[~is_test], public, data, sequences, targets.task)
     scale, is_given = None, isinstance(x, Items)
     if targets.task == "regression" and targets.values is not None and data.standardise and not is_given:
-        scale = Scale.of(targets.values[~is_test], data)
+        scale = Scale.of(list(map(Moments.of, targets.values[~is_test].T)), data)
         targets = targets._replace(values=scale.apply(targets.values))
     else:
         data.refuse("no amounts are scaled here", "label_range")
     targets = targets.only(order)
-    pairs, shape = _encoded(x, places[order], targets, encoding, counts)
+    pairs, shape = encoded_rows(x, places[order], targets, encoding, counts)
     if drift:
         if not (isinstance(x, np.ndarray) and isinstance(encoding, Preprocessing) and targets.values is None):
             raise ValueError("drift replaces arrays by class, and does not work on token ids, tables or lazy data")
@@ -194,6 +191,17 @@ def federate(
     return Federation(Fitted(train) if is_fitted else train, test or None, *facts)
 
 
+def shuffled_ranks(rows: Owned, data: DataSettings, seed: int) -> np.ndarray:
+    """Each row's place among its client's, of which the first are for testing.
+
+    Real clients' places follow from their own rows alone, so that each site finds them in a deployment.
+    """
+    owners = rows.owners
+    if rows.partition and not (data.private or data.public):
+        return random_ranks(owners.codes, generator(seed, "test split"))
+    return ranks_in(owners.codes, np.lexsort((separate_draws(*owners, seed, "test split"), owners.codes)))
+
+
 def _encoding(
     x: Any, trained: np.ndarray, public: np.ndarray, data: DataSettings, sequences: bool, task: Task
 ) -> tuple[Encoding, Inputs | None]:
@@ -201,15 +209,25 @@ def _encoding(
     if not data.public:
         return fixed_encoding(x, data, sequences) if data.private else fit_encoding(x, trained, data, sequences), None
     if isinstance(data.public, str):
-        form, file = fixed_encoding(x, data, sequences), data.model_copy(update={"path": data.public})
-        x = read_new_rows(file, form, "classification", ()).x
-        public = np.arange(x.shape[0])
+        return public_encoding(fixed_encoding(x, data, sequences), data, sequences, task)
+    return _fitted_to_public(x, public, data, sequences, task)
+
+
+def public_encoding(form: Encoding, data: DataSettings, sequences: bool, task: Task) -> tuple[Encoding, Inputs]:
+    """Fitted to the file `data.public`, whose rows must suit `form`; and those rows as inputs."""
+    x = read_new_rows(data.model_copy(update={"path": data.public}), form, "classification", ()).x
+    return _fitted_to_public(x, np.arange(x.shape[0]), data, sequences, task)
+
+
+def _fitted_to_public(
+    x: Any, public: np.ndarray, data: DataSettings, sequences: bool, task: Task
+) -> tuple[Encoding, Inputs]:
     encoding: Any = fit_encoding(x, public, data, sequences)
     shifts = isinstance(encoding, TextEncoding) and task == "next-token"
     return encoding, encoding.shifted(x, public)[0] if shifts else encoding(x, public)
 
 
-def _encoded(
+def encoded_rows(
     x: Any, places: np.ndarray, targets: Targets, encoding: Any, counts: list[int]
 ) -> tuple[list[Any], tuple[int, ...]]:
     """The rows at `places` in pieces of these sizes, and the shape of one row's inputs."""
@@ -229,14 +247,23 @@ def _test_rows(sizes: np.ndarray, names: Sequence[int | str], data: DataSettings
     if data.test_clients is None:
         if data.test_share and sizes.max() < 2:
             raise ValueError("every client has a single row, so none is left to test on; use fewer clients")
-        return np.minimum(np.maximum(np.rint(data.test_share * sizes), data.test_share > 0), sizes - 1).astype(np.int64)
-    tested = np.zeros_like(sizes)
-    if isinstance(data.test_clients, tuple):
-        chosen = [position("test client", name, names, "clients") for name in data.test_clients]
-    else:
-        count = min(max(round(data.test_clients * len(sizes)), 1), max(len(sizes) - 1, 1))
-        chosen = generator(seed, "test clients").permutation(len(sizes))[:count].tolist()
+        return share_to_test(sizes, data.test_share)
+    tested, chosen = np.zeros_like(sizes), held_out_clients(names, data, seed)
     tested[chosen] = sizes[chosen]
-    if tested.sum() == sizes.sum():
-        raise ValueError(f"data.test_clients holds out all {len(sizes):,} clients, so none is left to train")
     return tested
+
+
+def share_to_test(sizes: np.ndarray, share: float) -> np.ndarray:
+    return np.minimum(np.maximum(np.rint(share * sizes), share > 0), sizes - 1).astype(np.int64)
+
+
+def held_out_clients(names: Sequence[int | str], data: DataSettings, seed: int) -> list[int]:
+    """The places of those that only test."""
+    if isinstance(data.test_clients, float):
+        count = min(max(round(data.test_clients * len(names)), 1), max(len(names) - 1, 1))
+        chosen = generator(seed, "test clients").permutation(len(names))[:count].tolist()
+    else:
+        chosen = [position("test client", name, names, "clients") for name in data.test_clients or ()]
+    if len(set(chosen)) == len(names):
+        raise ValueError(f"data.test_clients holds out all {len(names):,} clients, so none is left to train")
+    return chosen

@@ -28,12 +28,13 @@ def read_npz(path: Path, data: DataSettings) -> Samples:
             raise ValueError(f"{label!r} cannot be both the features and the label")
         names = arrays.names(label, _CLASS_NAMES if label.lower() in _LABELS else ())
         targets = targets_of(arrays.read(label), f"the label {label!r}", data.task, names)
+        groups = data.groups(arrays.has)
         owners, domains = (
             Categories.of(arrays.read(name), f"the {role} {name!r}", arrays.names(name, ())) if name else None
-            for role, name in (("client", data.client), ("domain", data.domain))
+            for role, name in zip(("client", "domain"), groups, strict=True)
         )
         x = arrays.read(features)
-        for other in filter(None, (label, data.client, data.domain)):
+        for other in filter(None, (label, *groups)):
             if arrays.rows[other] != arrays.rows[features]:
                 raise ValueError(f"{arrays.describe(features)} and {arrays.describe(other)} do not pair up")
         return make_samples(x, targets, owners, domains)

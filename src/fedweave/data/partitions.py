@@ -177,6 +177,6 @@ def separate_draws(owners: np.ndarray, names: Sequence[int | str], seed: int, pu
     Differential privacy needs that: with one generator for all, one client's size would change everyone's draws.
     """
     sizes, draws = np.bincount(owners, minlength=len(names)).tolist(), np.empty(len(owners))
-    own = [generator(seed, f"{purpose} {name}").random(size) for name, size in zip(names, sizes, strict=True)]
+    own = [generator(seed, f"{purpose} {name}".lower()).random(size) for name, size in zip(names, sizes, strict=True)]
     draws[np.argsort(owners, kind="stable")] = np.concatenate(own)
     return draws

@@ -1,9 +1,9 @@
 """From stored features to a model's inputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,24 @@ _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _USUAL_BYTE = 85.0
 _LARGEST_VOCABULARY = 1_000_000
 _ROUNDING = 1e-12  # relative to the mean, a deviation that a constant can get from rounding alone
+
+
+class Moments(NamedTuple):
+    """All that scaling is fitted to. Sites can add these up without sharing rows."""
+
+    rows: int
+    mean: float = 0.0
+    variance: float = 0.0
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        return cls(len(values), float(values.mean()), float(values.var())) if len(values) else cls(0)
+
+
+def scaling_of(moments: Sequence[Moments]) -> tuple[list[float], list[float]]:
+    """The means, and the deviations, of which a constant's is 1."""
+    _, mean, variance = np.array(moments, np.float64).T
+    return mean.tolist(), np.where((deviation := np.sqrt(variance)) > _ROUNDING * abs(mean), deviation, 1.0).tolist()
 
 
 @dataclass(frozen=True)
@@ -49,9 +67,13 @@ class Preprocessing:
         return cls(x.shape[1:], mean, deviation, 0, True)
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, sequences: bool) -> Self:
-        """From the finite values in `rows`: per channel for images, and per column for tables and sequences."""
-        axis = 2 if sequences and len(x.shape) == 3 and x.dtype != np.uint8 else 0
+    def fit(cls, x: np.ndarray, moments: Sequence[Moments], sequences: bool) -> Self:
+        return cls(x.shape[1:], *scaling_of(moments), _scaled_axis(x, sequences), x.dtype == np.uint8)
+
+    @staticmethod
+    def moments(x: np.ndarray, rows: np.ndarray, sequences: bool) -> list[Moments]:
+        """Of the finite values in `rows`: per channel for images, and per column for tables and sequences."""
+        axis = _scaled_axis(x, sequences)
         shared = len(x.shape) == 2 and x.dtype == np.uint8  # flattened pixels, of which some hardly ever vary
         origin, count, total, squares = np.zeros((4, 1))
         for span, block in _blocks(x, rows):
@@ -67,8 +89,8 @@ class Preprocessing:
             count = count + np.count_nonzero(finite, axis=1)
             total, squares = total + values.sum(1), squares + np.einsum("ij,ij->i", values, values)
         offset = total / np.maximum(count, 1)
-        mean, deviation = origin + offset, np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
-        return cls(x.shape[1:], mean.tolist(), usable_deviation(mean, deviation).tolist(), axis, x.dtype == np.uint8)
+        variance = np.maximum(squares / np.maximum(count, 1) - offset**2, 0)
+        return list(map(Moments, count.astype(int).tolist(), (origin + offset).tolist(), variance.tolist()))
 
     def __call__(self, x: Any, rows: np.ndarray | None = None) -> Tensor:
         """All of `x`, or the given rows, as float32."""
@@ -120,9 +142,8 @@ class TokenIds:
             )
 
 
-def usable_deviation(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """1 for a constant."""
-    return np.where(deviation > _ROUNDING * abs(mean), deviation, 1.0)
+def _scaled_axis(x: np.ndarray, sequences: bool) -> int:
+    return 2 if sequences and len(x.shape) == 3 and x.dtype != np.uint8 else 0
 
 
 def _row_shape(x: np.ndarray) -> tuple[int, ...]:

@@ -100,9 +100,15 @@ def make_samples(
     return Samples(x, targets, owners, domains)
 
 
+def require_classes(names: Sequence[object]) -> None:
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise ValueError(f"the labels must have 2 to {MOST_CLASSES:,} classes, but have {len(names):,}")
+
+
 def _check_classes(labels: Categories) -> None:
-    if not 2 <= len(labels.names) <= MOST_CLASSES:
-        raise ValueError(f"the labels must have 2 to {MOST_CLASSES:,} classes, but have {len(labels.names):,}")
+    if len(labels.names) == 1:  # as one site's may
+        return
+    require_classes(labels.names)
     if len(labels.names) > max(len(labels.codes) / 2, 100):
         raise ValueError(
             f"{len(labels.codes):,} rows have {len(labels.names):,} different labels, so these are no classes; "

@@ -1,7 +1,8 @@
 """What an experiment says about its data."""
 
 import codecs
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -15,6 +16,9 @@ Task = Literal["classification", "regression", "next-token"]
 
 class DataSettings(Settings):
     """Where the rows come from, and how they are prepared."""
+
+    is_of_one_site: ClassVar[bool] = False
+    """Whether the rows need not say whose they are."""
 
     path: str = Field(
         default=DIGITS,
@@ -104,6 +108,12 @@ class DataSettings(Settings):
             return name and codecs.lookup(name).name
         except LookupError:
             raise ValueError(f"unknown encoding {name!r}; Python's names apply, such as cp1250 or shift_jis") from None
+
+    def groups(self, exists: Callable[[str], object]) -> list[str | None]:
+        """The columns or arrays of clients and of domains."""
+        return [
+            name if name and (exists(name) or not self.is_of_one_site) else None for name in (self.client, self.domain)
+        ]
 
     def refuse(self, reason: str, *keys: str) -> None:
         """Settings that would otherwise be ignored without a word."""

@@ -57,5 +57,5 @@ class Guarantee:
         whose = f"each {self.unit}" + " of this cluster, and of no other" * self.of_cluster
         return (
             f"The model has {spent} for {whose} (neighbours: {self.neighbours}). The test figures, the "
-            "history and the table of clients are the simulation's own evaluation, and lie outside that."
+            "history and the table of clients are the run's own evaluation, and lie outside that."
         )

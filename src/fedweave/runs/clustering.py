@@ -33,7 +33,7 @@ class Clustered:
     def __init__(self, experiment: Experiment) -> None:
         assert experiment.clusters
         given = experiment.clusters
-        own = {name: _own_experiment(experiment, name, each) for name, each in given.items()}
+        own = {name: own_experiment(experiment, name, each) for name, each in given.items()}
         experiment = experiment.private_if(any(each.method.is_differential for each in own.values()))
         network = experiment.network or NetworkSettings()
         reader = next((each.model for each in own.values() if each.model and each.model.reads_sequences), None)
@@ -98,7 +98,7 @@ class Clustering(Clustered):
         report_of([self.folder.path]).save(self.folder.path / FILE)
 
 
-def _own_experiment(experiment: Experiment, name: str, cluster: ClusterSettings) -> Experiment:
+def own_experiment(experiment: Experiment, name: str, cluster: ClusterSettings) -> Experiment:
     changes = {key: value for key in ("model", "method", "clock") if (value := getattr(cluster, key)) is not None}
     with in_cluster(name):
         return with_settings(experiment, {"clusters": None, "network": None} | flattened(changes))

@@ -60,7 +60,7 @@ class RunFolder:
     def __init__(self, folder: Path | None, name: str, resumes: bool = False) -> None:
         self._claim = ExitStack()
         try:
-            self.path = folder or _new_folder(name)
+            self.path = folder or new_folder(name)
             self.path.mkdir(parents=True, exist_ok=True)
             self._claim.enter_context(claimed(self.path))
         except OSError as error:
@@ -106,10 +106,10 @@ class RunFolder:
         files = {client: f"{_PERSONAL}/{at}.safetensors" for at, client in enumerate(result.personal)}
         self.write_csv(CLIENTS, _with_files(result.clients, files) if files else result.clients)
         self.write_csv(LABELS, result.labels)
-        self._write_tensors(MODEL, shared := result.model.state_dict())
+        self.write_tensors(MODEL, shared := result.model.state_dict())
         for client, file in files.items():
             own = result.personal[client].state_dict().items()
-            self._write_tensors(file, {name: values for name, values in own if not torch.equal(values, shared[name])})
+            self.write_tensors(file, {name: values for name, values in own if not torch.equal(values, shared[name])})
         self.write_summary(status, result.summary, result.measures)
 
     def write_summary(self, status: str, figures: dict[str, Any], measures: list[Measure]) -> None:
@@ -120,7 +120,7 @@ class RunFolder:
     def write_csv(self, name: str, table: pl.DataFrame) -> None:
         write_csv(self.path / name, table)
 
-    def _write_tensors(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
+    def write_tensors(self, name: str, tensors: dict[str, torch.Tensor]) -> None:
         write_bytes(
             self.path / name, safetensors.torch.save({key: each.contiguous().clone() for key, each in tensors.items()})
         )
@@ -132,7 +132,7 @@ def _with_files(clients: pl.DataFrame, files: dict[Any, str]) -> pl.DataFrame:
     return clients.with_columns(pl.Series("personal_model", listed, pl.String))
 
 
-def _new_folder(ending: str) -> Path:
+def new_folder(ending: str) -> Path:
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{ending}"
     _DEFAULT_PARENT.mkdir(exist_ok=True)
     for attempt in count(1):

@@ -17,6 +17,8 @@ def experiment_to_resume(folder: Path, rounds: int | None, seeds: int | None) ->
         raise ValueError(
             f"{folder} holds the head of cluster {cluster}, which goes on only with the others; resume their folder"
         )
+    if read_json(folder / DATA).get("deployed"):
+        raise ValueError(f"{folder} holds a deployed run, which goes on with its sites: use fedweave deploy serve")
     saved = read_experiment(folder / EXPERIMENT)
     if seeds is not None and not saved.compare:
         raise ValueError(f"--seeds is for a comparison, and {folder} holds none")

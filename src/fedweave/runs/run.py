@@ -22,6 +22,7 @@ from fedweave.runtimes.leave_out import domains_to_leave_out
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.setup import Setup, problem_of, setup_of, usual_model_for
 from fedweave.runtimes.simulator import Simulation
+from fedweave.runtimes.training import Training
 
 
 class Materials(NamedTuple):
@@ -39,7 +40,7 @@ class Materials(NamedTuple):
     def simulation(self, experiment: Experiment) -> Simulation:
         return Simulation(self.setup(experiment), experiment.method, experiment, self.data.unseen is not None)
 
-    def resolved(self, experiment: Experiment, simulation: Simulation) -> Experiment:
+    def resolved(self, experiment: Experiment, simulation: Training) -> Experiment:
         """With absolute paths, and with the defaults that depend on the data worked out."""
         method = experiment.method.model_copy(update={"schedule": simulation.schedule})
         found: dict[str, object] = {"partition": self.data.partition, "model": self.architecture, "method": method}
@@ -80,7 +81,7 @@ class Run:
     """
 
     result: Result
-    is_saved = False
+    is_saved, _reports = False, True
 
     def __init__(
         self,
@@ -92,8 +93,12 @@ class Run:
         if folder and not resumes:
             require_unused(folder)
         made, self._reports = of_study or materials(experiment), not of_study
-        self.data, self.simulation = made.data, made.simulation(experiment)
-        self.experiment = made.resolved(experiment, self.simulation)
+        self._begin(experiment, made, made.simulation(experiment), folder, resumes)
+
+    def _begin(
+        self, experiment: Experiment, made: Materials, run: Training, folder: Path | None, resumes: bool, **about: Any
+    ) -> None:
+        self.data, self.simulation, self.experiment = made.data, run, made.resolved(experiment, run)
         self._callbacks = listed([load(each) for each in experiment.on_round or ()])
         log = TensorBoard("") if experiment.tensorboard else None
         self.folder = RunFolder(folder, experiment.method.preset, resumes)
@@ -101,8 +106,8 @@ class Run:
             log.folder = self.folder.path / "tensorboard"
             self._callbacks.append(log)
         with self.folder.unless_refused():
-            self.simulation.keep_checkpoints(self.folder.path)
-            self.folder.begin(self.experiment, self.simulation.fingerprint, self.data)
+            run.keep_checkpoints(self.folder.path)
+            self.folder.begin(self.experiment, run.fingerprint, self.data, **about)
 
     def train(self, on_round: Callbacks = None) -> None:
         """However it ends, the rounds that finished are saved."""

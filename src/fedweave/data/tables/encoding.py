@@ -4,6 +4,7 @@ All that is fitted follows from counts, sums and sums of squares, which sites ca
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,10 +16,10 @@ from torch import Tensor
 from fedweave.core.cores import on_all_cores
 from fedweave.core.memory import require_memory
 from fedweave.core.randomness import derive
-from fedweave.data.preprocessing import usable_deviation
+from fedweave.data.preprocessing import Moments, scaling_of
 from fedweave.data.tables.cells import Kind
 
-_MOST_CATEGORIES = 100
+MOST_CATEGORIES = 100
 _LEAST_ROWS = 2  # what only one row has is a name or a note, from which a model can learn nothing but that row
 _BUCKETS = 32
 _USUAL_DATE = 18_000.0, 3650.0  # in days: about 2020, and ten years
@@ -34,6 +35,31 @@ class Table(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.columns.shape
+
+    def summaries(self, rows: np.ndarray, least_rows: int = _LEAST_ROWS) -> "list[Summary]":
+        chosen = pl.Series(np.sort(rows))
+        return on_all_cores(
+            lambda name: Summary.of(self.columns[name].gather(chosen), self.kinds[name], least_rows), [*self.kinds]
+        )
+
+
+class Summary(NamedTuple):
+    """Of a column's cells that are not empty."""
+
+    name: str
+    kind: Kind
+    moments: Moments
+    categories: tuple[str, ...] = ()
+    """The most common first."""
+
+    @classmethod
+    def of(cls, cells: pl.Series, kind: Kind, least_rows: int) -> Self:
+        known = cells.drop_nulls()
+        if kind != "category":  # NumPy's sums do not depend on the number of threads
+            return cls(cells.name, kind, Moments.of(known.to_numpy()))
+        counts = known.alias("key").value_counts().filter(pl.col("count") >= least_rows)
+        common = counts.sort("count", "key", descending=[True, False])["key"].head(MOST_CATEGORIES)
+        return cls(cells.name, kind, Moments(len(known)), tuple(common))
 
 
 @dataclass(frozen=True)
@@ -60,19 +86,15 @@ class Column:
         return cls(name, kind, marks_missing=True, squashes=standardise)
 
     @classmethod
-    def fit(cls, cells: pl.Series, kind: Kind, standardise: bool) -> Self | None:
-        if not cells.count():
+    def fit(cls, summary: Summary, rows: int, standardise: bool) -> Self | None:
+        name, kind, moments, common = summary
+        if not moments.rows:
             return None
-        marks_missing = cells.has_nulls()
+        marks_missing = moments.rows < rows
         if kind == "category":
-            counts = cells.drop_nulls().alias("key").value_counts().filter(pl.col("count") >= _LEAST_ROWS)
-            common = counts.sort("count", "key", descending=[True, False])["key"].head(_MOST_CATEGORIES).sort()
-            return cls(cells.name, kind, categories=tuple(common), marks_missing=marks_missing and len(common) > 0)
-        if not standardise:
-            return cls(cells.name, kind, marks_missing=marks_missing)
-        known = cells.drop_nulls().to_numpy()  # NumPy's sums do not depend on the number of threads
-        mean, deviation = known.mean(), known.std()
-        return cls(cells.name, kind, float(mean), float(usable_deviation(mean, deviation)), (), marks_missing)
+            return cls(name, kind, categories=tuple(sorted(common)), marks_missing=marks_missing and len(common) > 0)
+        [mean], [deviation] = scaling_of([moments]) if standardise else ([0.0], [1.0])
+        return cls(name, kind, mean, deviation, (), marks_missing)
 
     def inputs(self) -> dict[str, pl.Expr]:
         """A column with buckets must first be replaced by its `hashed` cells."""
@@ -97,18 +119,15 @@ class TableEncoding:
     columns: tuple[Column, ...]
 
     @classmethod
-    def fit(cls, table: Table, rows: np.ndarray, standardise: bool) -> Self:
-        trained = pl.Series(np.sort(rows))
-        columns = on_all_cores(
-            lambda name: Column.fit(table.columns[name].gather(trained), table.kinds[name], standardise), [*table.kinds]
-        )
+    def fit(cls, summaries: Sequence[Summary], rows: int, standardise: bool) -> Self:
+        columns = (Column.fit(each, rows, standardise) for each in summaries)
         used = tuple(column for column in columns if column and column.inputs())
         if not used:
             raise ValueError(
                 "no column has anything to learn from: all are empty, or text that never repeats. To learn from a "
                 "column of text, name it with data.text"
             )
-        if unused := sorted(table.kinds.keys() - {column.name for column in used}):
+        if unused := sorted({each.name for each in summaries} - {column.name for column in used}):
             listed = ", ".join(map(repr, unused[:10]))
             warnings.warn(f"left out the columns that are empty or whose text never repeats: {listed}", stacklevel=2)
         return cls(used)

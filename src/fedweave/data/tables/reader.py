@@ -39,7 +39,7 @@ def samples_in(sheet: Sheet, data: DataSettings, owner_of_file: Sequence[str] | 
     if not len(sheet.cells):
         raise ValueError("the table has no rows under its header")
     label = _label_column(sheet, data)
-    groups = [name and sheet.column(name) for name in (data.client, data.domain)]
+    groups = [name and sheet.column(name) for name in data.groups(sheet.find)]
     if label in groups and label:
         raise ValueError(f"the column {label!r} cannot be the label and also name the clients or domains")
     sheet = _labelled(sheet, data, label) if label else sheet

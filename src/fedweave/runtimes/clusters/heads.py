@@ -11,7 +11,10 @@ from fedweave.core.batches import Inputs
 from fedweave.core.cores import use_cores
 from fedweave.core.errors import TrainingError
 from fedweave.core.randomness import derive
+from fedweave.core.schedule import Schedule
 from fedweave.engine.clients import Population
+from fedweave.engine.job import Job
+from fedweave.methods.presets import method_of
 from fedweave.methods.schedules.tiers import Tiers
 from fedweave.runtimes.checkpoint import model_fingerprint, weights_fingerprint
 from fedweave.runtimes.clusters.cluster import Cluster, tested_on_all
@@ -19,6 +22,7 @@ from fedweave.runtimes.clusters.student import EngineStudent, digest_of
 from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import Simulation
+from fedweave.runtimes.training import Training
 
 
 class Member(NamedTuple):
@@ -46,36 +50,62 @@ def members_of(
 ) -> dict[str, Member]:
     if not 0 < len(clusters) <= MOST_CLUSTERS:
         raise ValueError(f"there must be 1 to {MOST_CLUSTERS:,} clusters, not {len(clusters):,}")
-    if settings.early_stopping or settings.target_accuracy:
-        raise ValueError("clusters end together, so they take no early_stopping or target_accuracy")
     outages, runs = _outages(network, list(clusters), settings.rounds), dict[str, Simulation]()
     setups = tested_on_all(setups, {name for name, each in clusters.items() if each.public is not None}, test)
     for at, (name, cluster) in enumerate(clusters.items()):
         own = {"seed": derive(settings.seed, "cluster", at), "clock": cluster.clock or settings.clock}
         own["rounds"] = _rounds_of(outages[name], settings.rounds)
         with in_cluster(name):
+            check_head(settings, method_of(cluster.method).schedule)
             runs[name] = Simulation(setups[name], cluster.method, settings.model_copy(update=own))
-            if isinstance(runs[name].schedule, Tiers):
-                raise ValueError(
-                    "tiers remake the model from copies of their own, which undoes exchanges; use buffered"
-                )
-    starts = {name: (model_fingerprint(run.job), weights_fingerprint(run.job)) for name, run in runs.items()}
+    starts = {name: start_of(run.job) for name, run in runs.items()}
     families, members = families_of({name: each.family for name, each in clusters.items()}, starts), {}
     for name, neighbours in neighbours_of(network, families).items():
-        kin, run, student = [each for each in neighbours if families[each] == families[name]], runs[name], None
         _require_same_classes(name, neighbours, setups)
-        if others := [each for each in neighbours if each not in kin]:
-            _require_public(name, others, public, starts)
-            with in_cluster(name), use_cores(1):
-                rows = public if clusters[name].public is None else clusters[name].public
-                student = EngineStudent(
-                    run.job, rows, digest_of(public, network.distillation), network.distillation, run.settings
-                )
-        place = Place(name, families[name], " ".join(starts[name]), float(clusters[name].mass), kin, others)
-        head = Head(place, HeadState(run.current), list(run.job.view.layers.values()), student, network.rule)
-        members[name] = Member(run, head, student, outages[name])
+        cluster, rows = clusters[name], public if clusters[name].public is None else clusters[name].public
+        own_head = head_of(name, runs[name], neighbours, families, starts, cluster.mass, network, public, rows)
+        members[name] = Member(runs[name], *own_head, outages[name])
     _require_same_outputs(members)
     return members
+
+
+def check_head(settings: RunSettings, schedule: Schedule) -> None:
+    if settings.early_stopping or settings.target_accuracy:
+        raise ValueError("clusters end together, so they take no early_stopping or target_accuracy")
+    if isinstance(schedule, Tiers):
+        raise ValueError("tiers remake the model from copies of their own, which undoes exchanges; use buffered")
+
+
+def start_of(job: Job) -> tuple[str, str]:
+    return model_fingerprint(job), weights_fingerprint(job)
+
+
+def head_of(
+    name: str,
+    run: Training,
+    neighbours: list[str],
+    families: Mapping[str, str],
+    starts: Mapping[str, tuple[str, str]],
+    mass: float,
+    network: Network,
+    public: Inputs | None,
+    rows: Inputs | None,
+    meaning: str = "",
+) -> tuple[Head, EngineStudent | None]:
+    """`rows` are the public ones in this model's form. Messages fit only where `meaning` is the same."""
+    kin, student, distillation = (
+        [each for each in neighbours if families[each] == families[name]],
+        None,
+        network.distillation,
+    )
+    if others := [each for each in neighbours if each not in kin]:
+        _require_public(name, others, public, starts)
+        with in_cluster(name), use_cores(1):
+            student = EngineStudent(
+                run.job, rows, digest_of(public, distillation) + meaning, distillation, run.settings
+            )
+    place = Place(name, families[name], " ".join(starts[name]) + meaning, float(mass), kin, others)
+    return Head(place, HeadState(run.current), list(run.job.view.layers.values()), student, network.rule), student
 
 
 def _require_public(name: str, others: list[str], public: Inputs | None, starts: Mapping[str, tuple[str, str]]) -> None:

@@ -1,1 +1,1 @@
-"""Privacy in a simulation: the budget, and the parties to a hidden sum played in one process."""
+"""Privacy in a run: the budget, and both sides of a hidden sum."""

@@ -8,9 +8,12 @@ import numpy as np
 from fedweave.engine.clients import Clients
 from fedweave.engine.job import Job
 from fedweave.methods.local.dpsgd import DpSgd
+from fedweave.methods.schedules.sync import Sync
+from fedweave.methods.stages.superquantile import Superquantile
 from fedweave.privacy.accounting import most_within
 from fedweave.privacy.budget import Budget, Spending
 from fedweave.privacy.plan import NoisePlan
+from fedweave.privacy.settings import Privacy
 
 _ENDLESS = 2**62
 
@@ -21,6 +24,21 @@ def planned(job: Job, rounds: int) -> Job:
         return job
     turns = pipeline.schedule.turns_needed(rounds, int(np.count_nonzero(job.train.has_data)))
     return replace(job, pipeline=replace(pipeline, local=local.planned(turns, pipeline.asks)))
+
+
+def noise_plan(job: Job, privacy: Privacy | None, rounds: int) -> NoisePlan | None:
+    if not (privacy and privacy.is_differential):
+        return None
+    schedule, clients = job.pipeline.schedule, int(np.count_nonzero(job.train.has_data))
+    rate = min(schedule.cohort / clients, 1) if isinstance(schedule, Sync) and not schedule.over_selection else None
+    ratio = next((each.noise_ratio for each in job.pipeline.stages if isinstance(each, Superquantile)), None)
+    return NoisePlan.of(privacy, rounds, clients, schedule.turns_needed(rounds, clients), rate, ratio)
+
+
+def accounts_of(job: Job, plan: NoisePlan | None) -> "ClientAccounts | SiteAccounts | None":
+    if plan:
+        return ClientAccounts(plan, job.train.has_data)
+    return SiteAccounts(local, job.train) if isinstance(local := job.pipeline.local, DpSgd) else None
 
 
 class ClientAccounts:

@@ -3,10 +3,9 @@
 from fedweave.data.federation import Fitted
 from fedweave.methods.method import Method
 from fedweave.runtimes.settings import RunSettings
-from fedweave.runtimes.setup import Setup
 
 
-def refuse_leaks(setup: Setup, method: Method, settings: RunSettings, validates: bool) -> None:
+def refuse_leaks(method: Method, settings: RunSettings, train: object = None, validates: bool = False) -> None:
     if not method.is_differential:
         return
     exact = "by exact scores on clients' rows"
@@ -16,7 +15,7 @@ def refuse_leaks(setup: Setup, method: Method, settings: RunSettings, validates:
         (validates, f"leaving a domain out picks the model {exact}", "hold it out with data.test_clients"),
         (settings.clock.late, "clock.late makes the schedule depend on clients' labels", "use clock.slowness"),
         (
-            isinstance(setup.train, Fitted),
+            isinstance(train, Fitted),
             "this data's preprocessing, split or drift was fitted to the clients' rows together",
             "load it with private=True, and without drift",
         ),

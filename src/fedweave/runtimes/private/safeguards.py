@@ -1,39 +1,49 @@
-"""What stands between a simulation's engine and its server. Without privacy it passes everything through."""
+"""What stands between a run's clients and its server. Without privacy it passes everything through."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
 
 from fedweave.core.messages import Answer, Delivery, Task
 from fedweave.core.server import Failure, Server, Step
-from fedweave.engine.engine import Engine
 from fedweave.engine.job import Job
-from fedweave.methods.local.dpsgd import DpSgd
-from fedweave.methods.schedules.sync import Sync
-from fedweave.methods.stages.superquantile import Superquantile
 from fedweave.privacy.budget import Budget, Spending
 from fedweave.privacy.guarantee import Guarantee
-from fedweave.privacy.plan import NoisePlan
 from fedweave.privacy.settings import Privacy
-from fedweave.runtimes.private.accounts import ClientAccounts, SiteAccounts
-from fedweave.runtimes.private.hiding import Hiding
+from fedweave.runtimes.private.accounts import ClientAccounts, accounts_of, noise_plan
+from fedweave.runtimes.private.arrangement import Arrangement
+from fedweave.runtimes.private.hiding import Contributors, Hiding
 from fedweave.runtimes.setbacks import warn
 
 
+class Trainer(Protocol):
+    """The engine, or real sites."""
+
+    def ask(self, tasks: Sequence[Task]) -> list[Answer]: ...
+
+    def train(self, tasks: Sequence[Task]) -> Delivery: ...
+
+    def close(self) -> None: ...
+
+
 class Safeguards:
-    def __init__(self, job: Job, engine: Engine, privacy: Privacy | None, rounds: int, seed: int) -> None:
-        self._engine, self._privacy, self._names = engine, privacy, job.train.names
-        plan = _plan(job, privacy, rounds) if privacy and privacy.is_differential else None
-        self._accounts: ClientAccounts | SiteAccounts | None = None
-        if plan:
-            self._accounts = ClientAccounts(plan, job.train.has_data)
-        elif isinstance(local := job.pipeline.local, DpSgd):
-            self._accounts = SiteAccounts(local, job.train)
-        self._hiding = privacy and Hiding(job, engine, privacy, plan, seed)
+    def __init__(
+        self,
+        job: Job,
+        clients: Trainer,
+        contributors: Callable[[Arrangement], Contributors],
+        privacy: Privacy | None,
+        rounds: int,
+        seed: int,
+    ) -> None:
+        self._clients, self._privacy, self._names = clients, privacy, job.train.names
+        self._accounts = accounts_of(job, plan := noise_plan(job, privacy, rounds))
+        arrangement = privacy and Arrangement(job, privacy, plan)
+        self._hiding = Hiding(arrangement, contributors(arrangement), seed) if arrangement else None
         self.pipeline = self._hiding.pipeline if self._hiding else job.pipeline
         self.is_private = bool(self._accounts and not self._accounts.settings.reproducible)
         self.hides_clients = bool(plan)
@@ -56,19 +66,22 @@ class Safeguards:
 
     @property
     def is_spent(self) -> bool:
-        schedule = self.pipeline.schedule
-        least = max(self._hiding.least if self._hiding else 1, schedule.fewest_updates)
-        return bool(self.budget and not self.budget.allows(least))
+        return bool(self.budget and not self.budget.allows(self.fewest_clients))
+
+    @property
+    def fewest_clients(self) -> int:
+        """That a step can do with."""
+        return max(self._hiding.least if self._hiding else 1, self.pipeline.schedule.fewest_updates)
 
     def ask(self, tasks: Sequence[Task]) -> list[Answer]:
         """A turn is charged here if it begins with a question, whether or not the client then trains."""
         self._charge(tasks)
-        return self._engine.ask(tasks)
+        return self._clients.ask(tasks)
 
     def train(self, tasks: Sequence[Task]) -> Delivery:
         if not self.pipeline.asks:
             self._charge(tasks)
-        return (self._hiding or self._engine).train(tasks)
+        return (self._hiding or self._clients).train(tasks)
 
     def step(self, server: Server) -> Step:
         hiding, state, tree = self._hiding, server.state, self.budget.spending.tree if self.budget else None
@@ -79,9 +92,9 @@ class Safeguards:
             return server.step()
         batch = server.batch
         step = server.step(released := hiding.release(batch, state.model, state.version, tree))
-        outcomes = hiding.outcomes()
+        outcomes = hiding.contributors.outcomes()
         failures = [Failure(step.round, task.client, why) for task in batch if (why := outcomes.get(task.number))]
-        if not released:
+        if not released and len(batch) < hiding.least:
             warn(
                 f"round {step.round}: {len(batch):,} uploads are too few for a secure sum, so the model stays; use "
                 f"over_selection, or a min_batch under {hiding.least:,}"
@@ -118,10 +131,3 @@ class Safeguards:
         if self.budget:
             self.budget.charge([task.client for task in tasks])
             self._is_charged = True
-
-
-def _plan(job: Job, privacy: Privacy, rounds: int) -> NoisePlan:
-    schedule, clients = job.pipeline.schedule, int(np.count_nonzero(job.train.has_data))
-    rate = min(schedule.cohort / clients, 1) if isinstance(schedule, Sync) and not schedule.over_selection else None
-    ratio = next((each.noise_ratio for each in job.pipeline.stages if isinstance(each, Superquantile)), None)
-    return NoisePlan.of(privacy, rounds, clients, schedule.turns_needed(rounds, clients), rate, ratio)

@@ -1,0 +1,138 @@
+"""The real programs on loopback: flower-superlink, flower-supernode and nginx."""
+
+import http.client
+import json
+import os
+import signal
+import ssl
+import subprocess
+import time
+from pathlib import Path
+
+import polars as pl
+import psutil
+import pytest
+from federations import TABLE, Federated, Started, assert_same_model, clinics, write_sites
+
+from fedweave.deploy.app import App
+from fedweave.deploy.on_flower.programs import find_program
+from support import ROOT, fedweave
+
+pytestmark = [
+    pytest.mark.deploy,
+    pytest.mark.usefixtures("elsewhere"),
+    pytest.mark.skipif(not find_program("nginx"), reason="nginx is not installed"),
+]
+
+HOSPITALS = ROOT.parent / "shared" / "data" / "heart_disease_4sites.csv"
+PORT = 8443
+SECURE = "--method fedbuff --set method.schedule.size=3 --set method.privacy={secure=true,key_holders=2}"
+
+
+def status_of(federation, path, port=PORT):
+    trust = ssl.create_default_context(cadata=App(federation.server / "app").roster.authority)
+    connection = http.client.HTTPSConnection("127.0.0.1", port, context=trust)
+    connection.request("POST", path, b"", {"content-type": "application/protobuf"})
+    return connection.getresponse().status
+
+
+def running(program):
+    return [each for each in psutil.Process().children(True) if program in " ".join(each.cmdline()[:3])]
+
+
+def others_alive():
+    """This test has a namespace of processes to itself."""
+    own = {each.pid for each in (psutil.Process(), *psutil.Process().parents())}
+    return [each.cmdline() for each in psutil.process_iter() if each.pid not in own and each.status() != "zombie"]
+
+
+def test_four_hospitals_end_with_the_simulators_weights():
+    """Where the hospitals' rows are absent, made-up patients stand in."""
+    table = pl.read_csv(HOSPITALS).rename({"disease": "outcome"}) if HOSPITALS.exists() else clinics()
+    options = f"{TABLE} --method craft --rounds 3 --set eval_every=3"
+    federation = Federated(write_sites(table), options)
+    server, sites = federation.serve(), list(map(federation.join, federation.data))
+    fedweave(f"run --data all.csv {options} --out simulated")
+    server.until("Agreed")
+    assert len(running("supernode")) == 4
+
+    [link] = running("flower-superlink")
+    [listening] = [each.laddr for each in link.net_connections() if each.status == "LISTEN"]
+    assert listening.ip == "127.0.0.1" and status_of(federation, "/v1/control/list-runs", listening.port) == 200
+    closed = "/v1/control/list-runs", "/v1/fleet/../control/list-runs", "/v1/fleet/%2e%2e/control/list-runs", "/docs"
+    assert {status_of(federation, path) for path in (*closed, "/v1/runtime/acquire-task")} == {404}
+    assert status_of(federation, "/v1/fleet/pull-messages") == 401
+
+    for each in (server, *sites):
+        each.ends()
+    assert_same_model(federation.out, "simulated")
+    assert_same_model(federation.folder_of(min(federation.data)) / "result", "simulated")
+    found, expected = (json.loads((each / "summary.json").read_text()) for each in (federation.out, Path("simulated")))
+    assert found["accuracy"] == pytest.approx(expected["accuracy"]) and found["auc"] == pytest.approx(expected["auc"])
+    assert (federation.out / "report.html").exists() and not others_alive()
+
+
+def test_secure_fedbuff_outlasts_a_killed_site_a_late_one_and_a_killed_server():
+    federation = Federated(write_sites(clinics()), f"{TABLE} {SECURE} --rounds 2 --set eval_every=2", holders=2)
+    server = federation.serve("--min-sites 3 --grace 0")
+    parties = {name: federation.join(name) for name in ("s0", "s1", "s2", *federation.holders)}
+    server.until("Round 1/2")
+    parties["s0"].until("a turn in round 2")
+    doomed = psutil.Process(parties.pop("s0").pid)
+    for each in (*doomed.children(True), doomed):
+        each.kill()
+    server.kill()
+    parties["s3"] = federation.join("s3")
+    server.wait()
+    while running("flower-superlink") or any("nginx" in " ".join(each) for each in others_alive()):
+        time.sleep(0.1)
+
+    (server := federation.serve("--grace 0")).ends()
+    for each in parties.values():
+        each.ends()
+    assert "Resumed  after round 1" in server.said and not others_alive()
+    assert pl.read_csv(federation.out / "history.csv")["round", "clients"].rows() == [(1, 3), (2, 3)]
+    assert pl.read_csv(federation.out / "clients.csv")["updates"].to_list() == [1, 2, 2, 1]
+    assert json.loads((federation.out / "summary.json").read_text())["status"] == "finished"
+
+
+def test_a_stranger_and_an_altered_app_are_refused():
+    federation = Federated({"s0": write_sites(clinics())["s0"]})
+    with (federation.server / "app" / "experiment.toml").open("a") as file:
+        file.write("# anything\n")
+    server = federation.serve()
+    server.until("Waiting")
+    fedweave("deploy keys s0 --out stranger")
+    Path("authority.crt").write_text(App(federation.server / "app").roster.authority)
+    node = [
+        find_program("flower-supernode"),
+        "--superlink",
+        f"127.0.0.1:{PORT}",
+        "--root-certificates",
+        "authority.crt",
+    ]
+    stranger = subprocess.run(
+        [*node, "--isolation", "process", "--auth-supernode-private-key", "stranger/node.key"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env=os.environ | {"FLWR_HOME": "flower"},
+    )
+    assert stranger.returncode == 1 and "Exit Code: 305" in stranger.stderr and "SuperNode ID" not in stranger.stderr
+
+    site = federation.join("s0")
+    server.ends(2)
+    assert "the site s0 cannot take part: it has approved another app" in server.said
+    assert "another app than the one that you approved" in site.said and "Answered" not in site.said
+    site.send_signal(signal.SIGTERM)
+    site.ends(130)
+    assert not others_alive()
+
+
+def test_the_demo_trains_and_stops_what_it_started_and_nothing_else():
+    bystander = subprocess.Popen(["sleep", "600"])
+    Started("deploy demo --rounds 1 --set partition.clients=2 --set data.private=true --out demo", "demo").ends()
+    assert others_alive() == [["sleep", "600"]]
+    bystander.kill()
+    fedweave("run --rounds 1 --set partition.clients=2 --set data.private=true --out simulated")
+    assert_same_model("demo/run", "simulated")
