@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import asynchrony
+import deployed
+import on_ray
 import own_data
 import privacy
 import psutil
@@ -18,7 +20,9 @@ import targets
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("speed", "asynchrony", "rules", "own-data", "privacy", "targets"))
+    parser.add_argument(
+        "--only", choices=("speed", "asynchrony", "rules", "own-data", "privacy", "deploy", "ray", "targets")
+    )
     parser.add_argument("--workloads", nargs="+", choices=speed.ROUNDS, default=list(speed.ROUNDS))
     parser.add_argument("--repeats", type=int, default=3, help="runs per figure, of which the median is shown")
     parser.add_argument("--cores", type=int, default=2)
@@ -47,6 +51,10 @@ def main() -> None:
         own_data.show(options.fashion.absolute(), options.repeats)
     if options.only in (None, "privacy"):
         privacy.show(options.fashion.absolute(), options.repeats)
+    if options.only in (None, "deploy"):
+        deployed.show(options.fashion.absolute(), options.repeats)
+    if options.only in (None, "ray"):
+        on_ray.show(options.repeats, options.cores)
     if options.only in (None, "targets"):
         targets.show(options.fashion.absolute(), options.repeats)
 

@@ -6,7 +6,6 @@ import os
 import signal
 import ssl
 import subprocess
-import time
 from pathlib import Path
 
 import polars as pl
@@ -37,7 +36,8 @@ def status_of(federation, path, port=PORT):
 
 
 def running(program):
-    return [each for each in psutil.Process().children(True) if program in " ".join(each.cmdline()[:3])]
+    found = psutil.process_iter(["cmdline"])
+    return [each for each in found if program in (Path(word).stem for word in (each.info["cmdline"] or [])[:3])]
 
 
 def others_alive():
@@ -84,8 +84,6 @@ def test_secure_fedbuff_outlasts_a_killed_site_a_late_one_and_a_killed_server():
     server.kill()
     parties["s3"] = federation.join("s3")
     server.wait()
-    while running("flower-superlink") or any("nginx" in " ".join(each) for each in others_alive()):
-        time.sleep(0.1)
 
     (server := federation.serve("--grace 0")).ends()
     for each in parties.values():

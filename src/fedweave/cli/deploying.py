@@ -10,6 +10,7 @@ from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import tell
 from fedweave.cli.training import conclude, describe_method, describe_model, resumable
 from fedweave.core.errors import name_clients
+from fedweave.core.files import claimed
 from fedweave.core.signals import hearing
 from fedweave.deploy.app import Address, App
 from fedweave.deploy.deployment import DeployedRun
@@ -85,8 +86,8 @@ def demo_and_show(experiment: Experiment, out: Path | None) -> None:
 
 
 def join_and_show(folder: Path, approved: str | None, data: str | None, keys: Path | None, head: Path | None) -> None:
-    with short_warnings(most=None), _stoppable():
-        joining = Joining(folder, approved, keys)
+    joining = Joining(folder, approved, keys)
+    with short_warnings(most=None), _stoppable(), claimed(joining.state):
         _describe_app(joining.app)
         party = joining.party(data, head)
         rows = (

@@ -128,7 +128,8 @@ class Deployment(Training):
         """
         settings, test, examiner = self.settings, self._evaluations.get("test"), self._examiners.get("test")
         decides = settings.early_stopping or settings.target_accuracy
-        if self.schedule.synchronous or decides or not (test and examiner):
+        is_awaited = self.schedule.synchronous and not getattr(self.schedule, "over_selection", 0)
+        if is_awaited or decides or not (test and examiner):
             return super()._scores(round_, in_full)
         is_last = in_full or round_ >= settings.rounds
         if self._unscored and (is_last or all(sent.is_over for sent in self._unscored[1].values())):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from fedweave.core.files import claimed
 from fedweave.deploy.app import APP, App
 from fedweave.deploy.inbox import Inbox
 from fedweave.deploy.keys import KEYS, read_keys
@@ -55,7 +54,6 @@ class Joining:
         from fedweave.deploy.on_flower.node import SuperNode
 
         with (
-            claimed(self.state),
             closing(party),
             closing(SuperNode(self.app, self._key_folder, self.state, note)) as node,
         ):

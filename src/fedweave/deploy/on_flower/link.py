@@ -97,4 +97,4 @@ def _proxy(address: Address, port: int, link: int, keys: Path, state: Path) -> P
     )
     for name in (CERTIFICATE, CERTIFICATE_KEY):  # so that no path of the user's stands in the configuration
         write_bytes(folder / name, (keys / name).read_bytes(), private=True)
-    return Program("nginx", "-p", folder, "-c", folder / "nginx.conf", "-e", "stderr", log=state / "nginx.log")
+    return Program("nginx", "-p", folder, "-c", folder / "nginx.conf", log=state / "nginx.log")

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import httpx
 from flwr.app import Message
-from flwr.common.constant import SubStatus
 from flwr.common.serde import context_from_proto
-from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushTaskOutputRequest
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.inflatable.inflatable_utils import ObjectPullError
 from flwr.supernode.runtime.run_clientapp import push_message
@@ -51,6 +50,7 @@ class SuperNode:
                 raise party.misfit
             if party.is_finished:
                 return
+            self._program.await_end()  # so that its exit code is its own
             self.close()
             refused_since = self._note_end(refused_since)
             self._start()
@@ -96,7 +96,6 @@ class SuperNode:
         push_message(
             claimed.client, Message(as_records(reply), reply_to=message), context_from_proto(claimed.task.context)
         )
-        claimed.client.PushTaskOutput(PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
 
 
 def _message_of(claimed: Claimed) -> Message:

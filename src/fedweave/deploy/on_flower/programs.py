@@ -8,12 +8,13 @@ import subprocess
 import sys
 import sysconfig
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from fedweave.deploy.keys import LOOPBACK
 
 _TETHER = Path(__file__).with_name("tether.py")
-_STARTING_SECONDS = 120
+_STARTING_SECONDS, _ENDING_SECONDS = 120, 10
 _LOG_END = 1 << 13
 
 
@@ -63,6 +64,10 @@ class Program:
                     return
             time.sleep(0.05)
         raise OSError(f"{self._name} did not start within {_STARTING_SECONDS} s (see {self._log})")
+
+    def await_end(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_ENDING_SECONDS)
 
     def complaint(self) -> str:
         """From the end of its log, without Flower's colours and general advice."""

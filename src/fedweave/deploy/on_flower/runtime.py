@@ -2,18 +2,26 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
 from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.common.constant import SubStatus
 from flwr.proto.message_pb2 import ObjectTree, PullObjectRequest, PullObjectResponse
 from flwr.proto.node_pb2 import Node
-from flwr.proto.runtime_pb2 import AcquireTaskRequest, PullTaskInputRequest, PullTaskInputResponse
+from flwr.proto.runtime_pb2 import (
+    AcquireTaskRequest,
+    PullTaskInputRequest,
+    PullTaskInputResponse,
+    PushTaskOutputRequest,
+    SendTaskHeartbeatRequest,
+)
 from flwr.supercore.auth import load_superexec_auth_secret
 from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.inflatable import inflatable_protobuf_utils as moving
 from flwr.supercore.inflatable.inflatable_utils import pull_and_inflate_object_from_tree
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
@@ -63,10 +71,7 @@ class Runtime:
             yield None
             return
         with closing(self._connect(RuntimeTokenHttpInterceptor(token))) as client:
-            task, heartbeat = (
-                client.PullTaskInput(PullTaskInputRequest()),
-                HeartbeatSender(make_task_heartbeat_fn_http(client)),
-            )
+            task, heartbeat = client.PullTaskInput(PullTaskInputRequest()), HeartbeatSender(partial(_beat, client))
             TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
                 task.task_id,
                 task.run.run_id,
@@ -76,8 +81,8 @@ class Runtime:
             try:
                 yield Claimed(client, token, task)
             finally:
-                if heartbeat.is_running:
-                    heartbeat.stop()
+                heartbeat.stop()
+            client.PushTaskOutput(PushTaskOutputRequest(sub_status=SubStatus.COMPLETED))
 
     def close(self) -> None:
         self._client.close()
@@ -87,6 +92,13 @@ class Runtime:
         again = RetryInvoker(lambda: exponential(0.1), httpx.TransportError, max_tries=2, max_time=None)
         trust = not self._authority, self._authority
         return RuntimeHttpClient.from_server_address(self.address, *trust, [interceptor], retry_invoker=again)
+
+
+def _beat(client: RuntimeHttpClient) -> bool:
+    """Flower's own interrupts the process when a task has expired. Here the task's next request fails instead."""
+    with suppress(httpx.HTTPError):
+        client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
+    return True
 
 
 def fetch(claimed: Claimed, tree: ObjectTree, watch: Callable[[bytes], None] = lambda _: None) -> Message:
