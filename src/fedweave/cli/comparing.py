@@ -15,7 +15,7 @@ from fedweave.report.verdict import conclusions
 from fedweave.runs.comparing import Comparing
 from fedweave.runs.experiment import Experiment
 from fedweave.runtimes.callbacks import Callback
-from fedweave.runtimes.comparison.contest import Trial
+from fedweave.runtimes.comparison.trials import Trial
 
 _MOST_COLUMNS = 5
 
@@ -29,7 +29,7 @@ def compare_and_show(experiment: Experiment, folder: Path | None, resumes: bool 
         def watch(trial: Trial) -> AbstractContextManager[Callback]:
             title = f"Run {next(numbers)}/{len(study.contest)}: {printable(trial.name)}, seed {trial.settings.seed}"
             title += ", tuning" * trial.tunes
-            if not messages.is_interactive:
+            if experiment.ray or not messages.is_interactive:  # a run from an actor has no rounds left to show
                 messages.print(title)
             return progress(trial.settings.rounds, 0, f"{title}, round")
 

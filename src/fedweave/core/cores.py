@@ -58,6 +58,14 @@ class Cores:
         for helper in helpers:
             helper.result()
 
+    def map(
+        self, work: Callable[[int, Item], Value], items: Sequence[Item], ready: Callable[[int], bool] | None = None
+    ) -> list[Value]:
+        """As `share`, with the results in the items' order."""
+        values: dict[int, Value] = {}
+        self.share(lambda lane, at: values.update({at: work(lane, items[at])}), range(len(items)), ready)
+        return [values[at] for at in range(len(items))]
+
 
 @contextmanager
 def use_cores(count: int | None = None) -> Iterator[Cores]:
@@ -104,8 +112,9 @@ class TreeSum:
         self._waiting: dict[tuple[int, int], np.ndarray] = {}
         self._lock = threading.Lock()
 
-    def add(self, index: int, term: np.ndarray) -> None:
-        span = 1
+    def add(self, index: int, term: np.ndarray, span: int = 1) -> None:
+        """With `span`, a power of two that divides `index`, the term is the tree sum of that many from `index` on."""
+        index //= span
         while span < self._count:
             if (index ^ 1) * span < self._count:
                 with self._lock:

@@ -133,6 +133,13 @@ class _Lazy(Clients):
             raise TrainingError(str(error)) from error
         return self.sizes[indices]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process builds its own clients, and the sizes of millions would outweigh the rest."""
+        return vars(self) | {"rows": {}, "sizes": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, sizes=np.zeros(len(state["names"]), np.int64))
+
     def _read_first(self, population: Any) -> dict[int, Rows]:
         self._population = population
         return self._build(np.linspace(0, len(self.names) - 1, min(_SAMPLED, len(self.names)), dtype=int).tolist())

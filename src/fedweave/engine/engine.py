@@ -1,16 +1,18 @@
 """The engine: chooses a path, and shares cohorts among its workers."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from fedweave.core.cores import TreeSum, use_cores
+from fedweave.core.cores import Item, TreeSum, Value, use_cores
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.randomness import derive
+from fedweave.engine.chunks import CHUNKS, cut
+from fedweave.engine.clients import Clients
 from fedweave.engine.compiled.builder import Unsupported
 from fedweave.engine.compiled.team import CompiledTeam
 from fedweave.engine.general.team import GeneralTeam
@@ -22,19 +24,27 @@ Path = Literal["auto", "compiled", "general"]
 Reduce = Callable[[Sequence[Task], list[Report], np.ndarray], np.ndarray]
 """Of tasks, their reports, and their updates as rows that it may change."""
 
-_CHUNKS = 24
-_LARGEST_CHUNK = 1024  # rows, unless one client has more
-
 
 class Choice(NamedTuple):
     """Which path the engine took, and why."""
 
-    path: Literal["compiled", "general"]
+    path: Literal["compiled", "general", "sites"]
     reason: str
 
 
+class Sitting(NamedTuple):
+    """Clients that are scored together."""
+
+    clients: list[int]
+    states: list[Any]
+    seed: int
+
+
 class Engine:
-    """Trains and evaluates clients. Its results depend on the path, but not on the number of cores."""
+    """Trains and evaluates clients. Its results depend on the path, but not on the number of cores.
+
+    It cuts the work into chunks. The methods that take chunks need those clients loaded.
+    """
 
     def __init__(self, job: Job, path: Path = "auto") -> None:
         self._job = job
@@ -44,72 +54,88 @@ class Engine:
     def train(self, tasks: Sequence[Task], reduce: Reduce | None = None) -> Delivery:
         """The tasks' updates as rows, or only their sum if the method needs no more.
 
-        With `reduce`, the sum of what that makes of a few tasks at a time, on the core that trained them.
+        With `reduce`, the sum of what that makes of a few tasks at a time.
         """
-        (tasks, chunks), size = self._shares(tasks), self._job.view.size
-        reports: list[Report] = [None] * len(tasks)  # type: ignore[list-item]
-        matrix = self._memory.take(len(tasks) * size).reshape(-1, size) if self._job.pipeline.keeps_rows else None
-        summed = TreeSum(len(chunks))
-
-        def train_chunk(lane: int, number: int) -> None:
-            chunk = chunks[number]
-            if reduce:
-                out = self._memory.take(len(tasks[chunk]) * size).reshape(-1, size)
-            else:
-                out = self._memory.take(size) if matrix is None else matrix[chunk]
-            reports[chunk] = self._team.run(lane, lambda worker: worker.train(tasks[chunk], torch.from_numpy(out)))
-            if matrix is None:
-                summed.add(number, reduce(tasks[chunk], reports[chunk], out) if reduce else out)
-
-        with use_cores() as cores:
-            cores.share(train_chunk, range(len(chunks)), self._team.ready)
-        self._team.rest()
-        return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
+        return self.train_chunks(self._shares(tasks), reduce)
 
     def ask(self, tasks: Sequence[Task]) -> list[Answer]:
-        tasks, chunks = self._shares(tasks)
-        answers: list[Answer] = [None] * len(tasks)  # type: ignore[list-item]
-
-        def ask_chunk(lane: int, chunk: slice) -> None:
-            answers[chunk] = self._team.run(lane, lambda worker: worker.ask(tasks[chunk]))
-
-        with use_cores() as cores:
-            cores.share(ask_chunk, chunks, self._team.ready)
-        self._team.rest()
-        return answers
+        return self.ask_chunks(self._shares(tasks))
 
     def evaluate(self, model: Snapshot, clients: np.ndarray, request: Request, states: Mapping[int, Any]) -> Scores:
         """These clients' scores, which are zero for one that has no rows.
 
         Those in `states` are scored on their personal models.
         """
-        test, scores, adding = (
-            self._job.populations[request.purpose],
-            Scores.zeros(len(clients), self._job),
-            threading.Lock(),
-        )
+        test, scores = self._job.populations[request.purpose], Scores.zeros(len(clients), self._job)
+        at_once = test.loaded_at_once * self._least_chunks // CHUNKS
 
-        def score_chunk(lane: int, places: np.ndarray) -> None:
+        def sitting(places: np.ndarray) -> Sitting:
             members, seed = clients[places].tolist(), derive(request.seed, "chunk", int(places[0]))
-            own = [states.get(client) for client in members]
-            part = self._team.run(lane, lambda one: one.evaluate(model, members, own, request._replace(seed=seed)))
-            with adding:
-                scores.fill(places.tolist(), part)
+            return Sitting(members, [states.get(client) for client in members], seed)
 
-        with use_cores() as cores:
-            for first in range(0, len(clients), test.loaded_at_once):
-                sizes = test.load(clients[first : first + test.loaded_at_once].tolist())
-                order, chunks = _chunks(sizes)
-                cores.share(score_chunk, [first + order[chunk] for chunk in chunks], self._team.ready)
-        self._team.rest()
+        for first in range(0, len(clients), at_once):
+            order, cuts = cut(self._load(test, clients[first : first + at_once].tolist()), self._least_chunks)
+            chunks = [first + order[each] for each in cuts]
+            for places, part in zip(chunks, self.score_chunks(model, [*map(sitting, chunks)], request), strict=True):
+                scores.fill(places.tolist(), part)
         return scores
+
+    def train_chunks(self, chunks: Sequence[list[Task]], reduce: Reduce | None = None) -> Delivery:
+        size, summed, (matrix, rows) = self._job.view.size, TreeSum(len(chunks)), self._room_for(chunks)
+
+        def train_chunk(lane: int, number: int) -> list[Report]:
+            tasks = chunks[number]
+            if reduce:
+                out = self._memory.take(len(tasks) * size).reshape(-1, size)
+            else:
+                out = self._memory.take(size) if matrix is None else rows[number]
+            reports = self._team.run(lane, lambda worker: worker.train(tasks, torch.from_numpy(out)))
+            if matrix is None:
+                summed.add(number, reduce(tasks, reports, out) if reduce else out)
+            return reports
+
+        reports = [*chain(*self._on_cores(train_chunk, range(len(chunks))))]
+        return Delivery(reports, torch.from_numpy(summed.total if matrix is None else matrix))
+
+    def ask_chunks(self, chunks: Sequence[list[Task]]) -> list[Answer]:
+        return [*chain(*self._on_cores(lambda lane, tasks: self._team.run(lane, lambda one: one.ask(tasks)), chunks))]
+
+    def score_chunks(self, model: Snapshot, chunks: Sequence[Sitting], request: Request) -> list[Scores]:
+        def score_chunk(lane: int, chunk: Sitting) -> Scores:
+            own = request._replace(seed=chunk.seed)
+            return self._team.run(lane, lambda worker: worker.evaluate(model, chunk.clients, chunk.states, own))
+
+        return self._on_cores(score_chunk, chunks)
 
     def close(self) -> None:
         self._team.close()
 
-    def _shares(self, tasks: Sequence[Task]) -> tuple[list[Task], list[slice]]:
-        order, chunks = _chunks(np.maximum(self._job.train.load([task.client for task in tasks]), 1))
-        return [tasks[at] for at in order], chunks
+    @property
+    def _least_chunks(self) -> int:
+        return CHUNKS
+
+    def _load(self, clients: Clients, indices: list[int]) -> np.ndarray:
+        """Their sizes."""
+        return clients.load(indices)
+
+    def _shares(self, tasks: Sequence[Task]) -> list[list[Task]]:
+        sizes = np.maximum(self._load(self._job.train, [task.client for task in tasks]), 1)
+        order, cuts = cut(sizes, self._least_chunks)
+        return [[tasks[at] for at in order[each]] for each in cuts]
+
+    def _room_for(self, chunks: Sequence[list[Task]]) -> tuple[np.ndarray | None, list[np.ndarray]]:
+        """The matrix of updates, and each chunk's rows of it, if the method keeps rows."""
+        if not self._job.pipeline.keeps_rows:
+            return None, []
+        size, ends = self._job.view.size, [0, *accumulate(map(len, chunks))]
+        matrix = self._memory.take(ends[-1] * size).reshape(-1, size)
+        return matrix, [matrix[first:last] for first, last in pairwise(ends)]
+
+    def _on_cores(self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
+        with use_cores() as cores:
+            values = cores.map(work, items, self._team.ready)
+        self._team.rest()
+        return values
 
 
 def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:
@@ -121,19 +147,3 @@ def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:
         if path == "compiled":
             raise ValueError(f"this model cannot take the compiled path: {reason}") from reason
         return GeneralTeam(job), Choice("general", str(reason))
-
-
-def _chunks(sizes: np.ndarray) -> tuple[np.ndarray, list[slice]]:
-    """The clients from largest to smallest, cut into shares of work by their sizes alone.
-
-    Empty clients are in no share. The last shares are the smallest, so that the cores finish together.
-    """
-    order = np.argsort(-sizes, kind="stable")
-    ends = np.cumsum(sizes[order])
-    total, chunks, first, done = int(ends[-1]), [], 0, 0
-    while done < total:
-        share = min(total / _CHUNKS, _LARGEST_CHUNK, (total - done) / 4)
-        last = int(np.searchsorted(ends, done + share))
-        chunks.append(slice(first, last + 1))
-        first, done = last + 1, int(ends[last])
-    return order, chunks

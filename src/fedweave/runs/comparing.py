@@ -1,8 +1,8 @@
 """Running an experiment that compares methods."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 
 import polars as pl
@@ -22,7 +22,8 @@ from fedweave.runs.run import Materials, Run, materials
 from fedweave.runs.stopping import saving
 from fedweave.runs.tables import flattened
 from fedweave.runtimes.callbacks import Callback
-from fedweave.runtimes.comparison.contest import TUNING, Contest, Ending, Trial, run_trial
+from fedweave.runtimes.comparison.contest import TUNING, Contest
+from fedweave.runtimes.comparison.trials import Attempt, Ending, Trial, finished, opened
 
 Watch = Callable[[Trial], AbstractContextManager[Callback]]
 """Given a trial, what to call after each of its rounds."""
@@ -60,26 +61,31 @@ class Comparing:
         """However it ends, the runs that finished are saved."""
         with self.folder:
             self.folder.begin(self.experiment, self.contest.first.fingerprint)
-            with saving(self._save):
-                for trial, _ in self.contest.run(lambda trial: self._attempt(watch, trial)):
+            calls_back = bool(self.experiment.on_round or self.experiment.tensorboard)
+            with saving(self._save), closing(self.contest.run(partial(self._opened, watch), calls_back)) as runs:
+                for trial, _ in runs:
                     self._folders[trial.name, trial.settings.seed] = f"{_TRIALS}/{trial.folder}"
 
     def _made(self, seed: int) -> Materials:
         experiment = self._experiment.model_copy(update={"seed": seed})
         return materials(experiment, deal(self._samples, experiment.data, experiment.partition, seed))
 
-    def _attempt(self, watch: Watch, trial: Trial) -> Ending:
+    @contextmanager
+    def _opened(self, watch: Watch, trial: Trial) -> Iterator[Attempt]:
         parent, seed = self.folder.path / _TRIALS, trial.settings.seed
-        with watch(trial) as on_round:
-            if trial.tunes or trial.name in REFERENCES:
-                return run_trial(trial, parent, on_round)
-            experiment = self._entrants[trial.name].model_copy(update={"seed": seed, "method": trial.method})
-            run = Run(experiment, parent / trial.folder, True, self._materials(seed))
-            try:
-                run.train(on_round)
-            except TrainingError as error:
-                return run.result, error
-            return run.result, None
+
+        def watched(finish: Callable[[Callback], Ending]) -> Ending:
+            with watch(trial) as on_round:
+                return finish(on_round)
+
+        if trial.tunes or trial.name in REFERENCES:
+            with opened(trial, parent) as attempt:
+                yield attempt._replace(finish=partial(watched, partial(finished, attempt.simulation)))
+            return
+        own = {"seed": seed, "method": trial.method, "ray": trial.settings.ray}
+        run = Run(self._entrants[trial.name].model_copy(update=own), parent / trial.folder, True, self._materials(seed))
+        with run.folder:
+            yield Attempt(run.simulation, run.folder.path, partial(watched, partial(_trained, run)))
 
     def _save(self, status: str) -> None:
         if not (findings := self.contest.findings({})):
@@ -95,6 +101,14 @@ class Comparing:
         self.folder.write_summary(status, {"best": best_method(ranked)}, findings.measures)
         (report := report_of([self.folder.path])).save(self.folder.path / FILE)
         self.findings = report.findings
+
+
+def _trained(run: Run, on_round: Callback) -> Ending:
+    try:
+        run.train(on_round)
+    except TrainingError as error:
+        return run.result, error
+    return run.result, None
 
 
 def _entrants(experiment: Experiment) -> dict[str, Experiment]:

@@ -34,7 +34,7 @@ _TEXT = (
 )
 _ABOUT_THE_FILE = ("format_version", "fedweave", "status", "method", "better")
 _SPLIT = ("data", "partition", "drift")
-_INCIDENTAL = ("seed", "workers", "checkpoint_every", "tensorboard", "on_round")
+_INCIDENTAL = ("seed", "workers", "ray", "checkpoint_every", "tensorboard", "on_round")
 
 
 def report_of(folders: Sequence[Path]) -> Report:

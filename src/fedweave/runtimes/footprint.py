@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedweave.core.batches import Inputs, each, forward
+from fedweave.core.cores import available_cores
 from fedweave.core.flat import copy_model
 from fedweave.core.memory import gigabytes, require_memory
 from fedweave.core.randomness import borrowed_globals
@@ -19,7 +20,7 @@ def require_room(job: Job, rounds: int, workers: int, runs_autograd: bool, keeps
     pipeline, schedule = job.pipeline, job.pipeline.schedule
     vector, clients = job.view.size * job.view.dtype.itemsize, int(np.count_nonzero(job.train.has_data))
     cohort = min(schedule.most_updates or 1, clients)
-    cores, largest = min(workers, cohort), int(job.train.sizes.max())
+    cores, largest = min(workers, available_cores(), cohort), int(job.train.sizes.max())
     batch = min(size, largest) if isinstance(size := getattr(pipeline.local, "batch_size", 1), int) else largest
     trained = round(clients * (1 - (1 - cohort / clients) ** rounds))
     versions, tested = min(schedule.versions_in_use, rounds), int(job.test.sizes.sum()) if job.test else 0

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 
 from fedweave.core.measures import Measure, chosen
@@ -71,13 +72,30 @@ class RunSettings(Settings):
         default=False,
         description="Record the share of clients that each step moves against, in all and by layer. Not under privacy.",
     )
-    workers: int | None = Field(default=None, ge=1, description="Cores to use. Default: all that the process may.")
+    workers: int | None = Field(
+        default=None, ge=1, description="Cores to use. Default: all that the process or Ray has."
+    )
+    ray: str | None = Field(
+        default=None,
+        description="Spread the work over [Ray](ray.md): `HOST:PORT`, `auto` for a running cluster, or `local`.",
+    )
     engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
     clock: Clock = Field(default_factory=Clock, description="How long clients take; see `[clock]`.")
     early_stopping: EarlyStopping | None = Field(default=None, description="`true`, or see `[early_stopping]`.")
     checkpoint_every: int | None = Field(
         default=None, ge=0, description="Rounds between checkpoints, or 0 for none. Default: as 2% of the time allows."
     )
+
+    @field_validator("ray")
+    @classmethod
+    def _names_a_cluster(cls, address: str | None) -> str | None:
+        if address is None or address.lower() in ("local", "auto"):
+            return address and address.lower()
+        if "://" in address:
+            raise ValueError("run fedweave on a machine of the cluster, and give `auto` or the head's HOST:PORT")
+        if not ((found := re.fullmatch(r"\S+:(\d{1,5})", address)) and 0 < int(found[1]) < 2**16):
+            raise ValueError(f"it must be `local`, `auto` or a Ray head's HOST:PORT, not {address!r}")
+        return address
 
     @model_validator(mode="after")
     def _best_round_is_scored(self) -> Self:
@@ -93,6 +111,7 @@ class RunSettings(Settings):
 def described(settings: RunSettings, method: Method, setup: Setup) -> dict[str, Any]:
     """As plain values."""
     table = {name: value for name, value in settings.table().items() if name in RunSettings.model_fields}
+    table.pop("ray", None)  # where a run trains is no part of what it is
     table |= {"loss": loss_of(setup.loss), "metrics": list(setup.metrics), "augmentation": setup.augment}
     table["method"] = Method.table(method) | {"server": method.pipeline().server.table()}
     table["method"].pop("preset", None)

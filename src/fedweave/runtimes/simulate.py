@@ -48,6 +48,7 @@ def simulate(
     tail: float = 0.1,
     measure_conflict: bool = False,
     workers: int | None = None,
+    ray: str | None = None,
     engine: Path = "auto",
     on_round: Callbacks = None,
     checkpoint: str | PathLike[str] | None = None,

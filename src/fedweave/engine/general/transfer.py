@@ -1,4 +1,4 @@
-"""Passing objects to this process's own children. Nothing here reads what anyone else wrote."""
+"""Passing objects to this process's own children and actors. Nothing here reads what anyone else wrote."""
 
 import io
 import mmap
@@ -19,20 +19,28 @@ from torch import Tensor
 
 from fedweave.core.stored import raw_bytes
 
-_ALIGNMENT = 64  # as torch's own, since a library's rounding may depend on it
+ALIGNMENT = 64  # as torch's own, since a library's rounding may depend on it
+_SURROUNDINGS = "__pydantic_parent_namespace__"  # all the variables of the function that defined a part
 _REGISTRY = threading.Lock()  # cloudpickle's list of modules to send whole is global
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Takes lambdas and local classes, and writes tensors as NumPy arrays, whose memory can be left out of band."""
 
+    travels = False
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel():
             return _tensor, (raw_bytes(value), value.dtype, value.shape)
         module = sys.modules.get(value.__module__) if isinstance(value, type | FunctionType) else None
-        if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value() and not _importable(module):
+        module = value if self.travels and isinstance(value, ModuleType) else module
+        is_new = module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        if module and is_new and not (_installed if self.travels else _importable)(module):
             cloudpickle.register_pickle_by_value(module)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and vars(value).get(_SURROUNDINGS):
+            reduced[2][0][_SURROUNDINGS] = None  # among the attributes that cloudpickle will give the class
+        return reduced
 
 
 @cache
@@ -48,16 +56,26 @@ def _importable(module: ModuleType) -> bool:
     return _findable(package) and Path(file).stat().st_mtime < psutil.Process().create_time()
 
 
+def _installed(module: ModuleType) -> bool:
+    """Whether another machine with the same packages has it, unlike the user's own files."""
+    package, file = module.__name__.partition(".")[0], Path(getattr(module, "__file__", None) or "")
+    if package == "fedweave" or package in sys.stdlib_module_names or file.suffix != ".py" or not file.exists():
+        return True
+    return bool({"site-packages", "dist-packages"} & set(file.parts))
+
+
 def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
     return torch.from_numpy(raw).view(dtype).view(shape)
 
 
-def dumps(value: Any, out_of_band: Callable[[pickle.PickleBuffer], None] | None = None) -> bytes:
-    stream = io.BytesIO()
+def dumps(value: Any, out_of_band: Callable[[pickle.PickleBuffer], None] | None = None, travels: bool = False) -> bytes:
+    """What `travels` to another machine takes the user's own code along."""
+    pickler = _Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=out_of_band)
+    pickler.travels = travels
     with _REGISTRY:
         before = cloudpickle.list_registry_pickle_by_value()
         try:
-            _Pickler(stream, protocol=5, buffer_callback=out_of_band).dump(value)
+            pickler.dump(value)
         finally:
             for name in cloudpickle.list_registry_pickle_by_value() - before:
                 cloudpickle.unregister_pickle_by_value(sys.modules[name])
@@ -76,7 +94,7 @@ class Shared:
         with path.open("wb") as file:
 
             def append(buffer: pickle.PickleBuffer) -> None:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
+                file.write(bytes(-file.tell() % ALIGNMENT))
                 start = file.tell()
                 spans.append(slice(start, start + file.write(buffer.raw())))
 

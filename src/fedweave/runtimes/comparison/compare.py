@@ -1,7 +1,7 @@
 """A comparison in one call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
@@ -23,7 +23,8 @@ from fedweave.report.findings import Findings
 from fedweave.report.page import FILE, Report
 from fedweave.report.verdict import best_method, conclusions, overview
 from fedweave.runtimes.callbacks import Callbacks
-from fedweave.runtimes.comparison.contest import TUNING, Contest, Rules, run_trial
+from fedweave.runtimes.comparison.contest import TUNING, Contest, Rules
+from fedweave.runtimes.comparison.trials import opened
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.scorers import GivenMetrics
 from fedweave.runtimes.settings import RunSettings
@@ -99,9 +100,8 @@ def compare(
     with ExitStack() as stack:
         if folder := None if out is None else Path(out).expanduser():
             stack.enter_context(claimed(folder))
-        for trial, result in contest.run(
-            partial(run_trial, parent=folder / "trials" if folder else None, on_round=on_round)
-        ):
+        opener = partial(opened, parent=folder / "trials" if folder else None, on_round=on_round)
+        for trial, result in stack.enter_context(closing(contest.run(opener, bool(on_round)))):
             results.setdefault(trial.name, result)
         about = {name: result.settings | {"compare": rules.table()} for name, result in results.items()}
         findings = contest.findings(about)

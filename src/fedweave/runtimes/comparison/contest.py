@@ -1,24 +1,26 @@
 """Running every method with every seed."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from itertools import chain, product, starmap
+from typing import Any
 
 import polars as pl
 from pydantic import Field
 
-from fedweave.core.errors import TrainingError
 from fedweave.core.measures import Measure, chosen
 from fedweave.core.randomness import derive
 from fedweave.core.settings import Settings
 from fedweave.methods.method import Method
 from fedweave.report.findings import ALONE, POOLED, REFERENCES, Findings, Outcome
-from fedweave.runtimes.callbacks import Callbacks
 from fedweave.runtimes.comparison.references import Arranged, alone, are_own, plain_methods, pooled, without_strangers
+from fedweave.runtimes.comparison.trials import Opener, Runner, Trial, in_turn
 from fedweave.runtimes.comparison.tuning import candidates, rates_of
 from fedweave.runtimes.evaluation import measures_of
+from fedweave.runtimes.ray.connection import require_ray
 from fedweave.runtimes.result import Result
 from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup
@@ -44,34 +46,6 @@ class Rules(Settings):
     )
 
 
-class Trial(NamedTuple):
-    """One run of a comparison."""
-
-    name: str
-    setup: Setup
-    method: Method
-    settings: RunSettings
-    folder: str
-    """A name that no other has."""
-    tunes: bool
-
-
-Ending = tuple[Result, TrainingError | None]
-Runner = Callable[[Trial], Ending]
-
-
-def run_trial(trial: Trial, parent: Path | None, on_round: Callbacks = None) -> Ending:
-    """A trial that has finished before takes no more than reading its checkpoint."""
-    simulation = Simulation(trial.setup, trial.method, trial.settings)
-    if parent:
-        simulation.keep_checkpoints(parent / trial.folder)
-    try:
-        simulation.run(on_round)
-    except TrainingError as error:
-        return simulation.result(), error
-    return simulation.result(), None
-
-
 class Contest:
     """`setups` gives each seed's model and split, which all methods share."""
 
@@ -82,12 +56,14 @@ class Contest:
         settings: RunSettings,
         rules: Rules,
     ) -> None:
-        self._setups, self._settings, self._rules = setups, settings, rules
+        self._setups, self._settings, self._rules = lru_cache(1)(setups), settings, rules
+        if settings.ray:
+            require_ray(settings.ray)
         if taken := methods.keys() & REFERENCES:
             raise ValueError(f"{min(taken)!r} is the name of a reference; give the method another")
         if settings.target_accuracy:
             raise ValueError("target_accuracy would stop every method at the same accuracy, so a comparison takes none")
-        if (first := setups(settings.seed)).test is None:
+        if (first := self._setups(settings.seed)).test is None:
             raise ValueError("a comparison needs test data")
         self._measures = measures_of(first)
         if rules.metric:
@@ -111,19 +87,19 @@ class Contest:
         """The number of trials."""
         return self._rules.seeds * sum(1 + self._tunes(name) * len(tried) for name, tried in self._entries.items())
 
-    def run(self, runner: Runner) -> Iterator[tuple[Trial, Result]]:
+    def run(self, opener: Opener, calls_back: bool) -> Generator[tuple[Trial, Result]]:
         """Gives each method's run for each seed. Every seed tunes anew, since its test rows are other ones."""
-        for seed in range(self._settings.seed, self._settings.seed + self._rules.seeds):
-            setup = self._setups(seed)
-            for name, tried in self._entries.items():
-                best = self._best_try(name, setup, seed, runner) if self._tunes(name) else 0
-                method = tried[max(best - 1, 0)]
-                folder = f"{_file_name(name)}-seed{seed}" + f"-rates{best}" * bool(best)
-                result, error = runner(trial := Trial(name, *self._arranged(name, setup, method, seed), folder, False))
-                outcome = result.outcome(name)
-                self._outcomes.append(outcome._replace(summary=outcome.summary | {"error": error and str(error)}))
-                self._labels = self._labels if self._labels.width else result.labels
-                yield trial, result
+        settings = self._settings
+        entries = list(product(range(settings.seed, settings.seed + self._rules.seeds), self._entries))
+        if not settings.ray:
+            for entry in entries:
+                yield from self._run_all([entry], partial(in_turn, opener))
+            return
+        from fedweave.runtimes.comparison.side_by_side import SideBySide
+        from fedweave.runtimes.ray.pool import shared_pool
+
+        with shared_pool(settings.ray, settings.workers) as pool:
+            yield from self._run_all(entries, SideBySide(opener, pool, calls_back))
 
     def findings(self, settings: dict[str, Any]) -> Findings | None:
         """Of the runs so far."""
@@ -131,6 +107,18 @@ class Contest:
             return None
         tables = {TUNING: pl.DataFrame(self._tried, infer_schema_length=None)} if self._tried else {}
         return Findings.of(self._outcomes, self._labels, self._measures, settings, tables=tables)
+
+    def _run_all(self, entries: list[tuple[int, str]], runner: Runner) -> Iterator[tuple[Trial, Result]]:
+        """Each entry is a seed and a method's name."""
+        tried = defaultdict[tuple[int, str], list[Mapping[str, Any]]](list)
+        for trial, (result, error) in runner(chain.from_iterable(starmap(self._tries, entries))):
+            tried[trial.settings.seed, trial.name].append({} if error else result.figures)
+        best = {entry: self._best_try(*entry, figures) for entry, figures in tried.items()}
+        for trial, (result, error) in runner(self._final(*entry, best.get(entry, 0)) for entry in entries):
+            outcome = result.outcome(trial.name)
+            self._outcomes.append(outcome._replace(summary=outcome.summary | {"error": error and str(error)}))
+            self._labels = self._labels if self._labels.width else result.labels
+            yield trial, result
 
     def _tunes(self, name: str) -> bool:
         """A reference also chooses among the methods' local optimizers, so that a poor one does not hold it back."""
@@ -146,17 +134,27 @@ class Contest:
         settings = self._settings.model_copy(update={"seed": seed})
         return _ARRANGE[name](setup, method, settings) if name in _ARRANGE else (setup, method, settings)
 
-    def _best_try(self, name: str, setup: Setup, seed: int, runner: Runner) -> int:
-        """Counting from 1."""
-        setup, merits, rows = self._for_tuning(name, setup, seed), [], []
+    def _tries(self, seed: int, name: str) -> Iterator[Trial]:
+        if not self._tunes(name):
+            return
+        setup = self._for_tuning(name, self._setups(seed), seed)
         for number, candidate in enumerate(self._entries[name], 1):
             own, arranged, settings = self._arranged(name, setup, candidate, seed)
             quick = {"measure_conflict": False} | ({} if settings.early_stopping else {"eval_every": _ONLY_AT_THE_END})
             folder = f"{_file_name(name)}-seed{seed}-tuning{number}"
-            result, error = runner(Trial(name, own, arranged, settings.model_copy(update=quick), folder, True))
-            merits.append(_merit({} if error else result.figures, self._measures))
-            figures = {each.validation: None if error else result.figures.get(each.name) for each in self._measures}
-            rows.append({"method": name, "seed": seed, **rates_of(candidate), **figures})
+            yield Trial(name, own, arranged, settings.model_copy(update=quick), folder, True)
+
+    def _final(self, seed: int, name: str, best: int) -> Trial:
+        method, folder = self._entries[name][max(best - 1, 0)], f"{_file_name(name)}-seed{seed}"
+        arranged = self._arranged(name, self._setups(seed), method, seed)
+        return Trial(name, *arranged, folder + f"-rates{best}" * bool(best), False)
+
+    def _best_try(self, seed: int, name: str, tried: list[Mapping[str, Any]]) -> int:
+        """Counting from 1. A try that failed has no figures."""
+        merits, rows = [_merit(figures, self._measures) for figures in tried], []
+        for candidate, figures in zip(self._entries[name], tried, strict=True):
+            found = {each.validation: figures.get(each.name) for each in self._measures}
+            rows.append({"method": name, "seed": seed, **rates_of(candidate), **found})
         best = merits.index(max(merits))
         self._tried += [row | {"chosen": at == best} for at, row in enumerate(rows)]
         return best + 1

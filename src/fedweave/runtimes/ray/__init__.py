@@ -1,0 +1,1 @@
+"""Spreading work over a Ray cluster. Only `connection` can be imported where Ray is not installed."""

@@ -1,0 +1,108 @@
+"""Joining a Ray cluster, or starting a private one that talks to nobody else."""
+
+import logging
+import os
+import signal
+import site
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+_HOMES = ("HOME", "USERPROFILE")
+_PATIENCE_SECONDS = 10
+_SWITCHES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",  # a head would report even that reports are off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this keeps Ray to loopback
+    "RAY_worker_niceness": "0",  # by default, actors give way to every other program
+}
+
+
+def require_ray(address: str) -> None:
+    """Raises a `ValueError` if Ray is missing, or nothing listens at `address`, which Ray would try for minutes."""
+    if not find_spec("ray"):
+        raise ValueError("the setting ray needs its package: pip install 'fedweave[ray]'")
+    if address in ("local", "auto") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _PATIENCE_SECONDS).close()
+    except OSError as error:
+        raise ValueError(f"no Ray cluster answers at {address}: {error.strerror or error}") from error
+
+
+@contextmanager
+def connected(address: str, cores: int) -> Iterator[dict[str, str]]:
+    """Gives the environment variables that actors must set. A Ray that the caller initialised is used, and left be."""
+    import ray
+
+    if ray.is_initialized():
+        yield {}
+        return
+    with ExitStack() as stack:
+        with _same_signal_handlers(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+            stack.enter_context(_private(cores) if address == "local" else _joined(address))
+        yield {name: os.environ[name] for name in _HOMES if name in os.environ and address == "local"}
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except ConnectionError as error:
+        raise ValueError(f"no Ray cluster is found at {address!r}; start one, or set ray to 'local'") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private(cores: int) -> Iterator[None]:
+    """Its files, which may hold clients' data, go when it stops."""
+    import ray
+
+    parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)  # sockets need short paths
+    with TemporaryDirectory(prefix="fw-", dir=parent, ignore_cleanup_errors=True) as folder:
+        try:
+            with secluded(Path(folder)):
+                quiet: dict[str, Any] = {"include_dashboard": False, "logging_level": logging.WARNING}
+                ray.init("local", num_cpus=cores, num_gpus=0, _temp_dir=folder, **quiet)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def secluded(folder: Path) -> Iterator[None]:
+    """A Ray that starts meanwhile listens on loopback alone, and contacts nobody.
+
+    It probes clouds' metadata addresses unless its home holds a cluster's settings, so `folder` becomes its home.
+    """
+    from ray._private import ray_constants
+
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    variables = _SWITCHES | dict.fromkeys(_HOMES, str(folder)) | {"PYTHONUSERBASE": site.getuserbase()}
+    with patch.dict(os.environ, variables), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextmanager
+def _same_signal_handlers() -> Iterator[None]:
+    """Ray sets one of its own, which would end a run without saving it."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)
