@@ -6,6 +6,7 @@ import os
 import signal
 import ssl
 import subprocess
+import sys
 from pathlib import Path
 
 import polars as pl
@@ -15,6 +16,7 @@ from federations import TABLE, Federated, Started, assert_same_model, clinics, w
 
 from fedweave.deploy.app import App
 from fedweave.deploy.on_flower.programs import find_program
+from fedweave.deploy.serving import Serving
 from support import ROOT, fedweave
 
 pytestmark = [
@@ -134,3 +136,34 @@ def test_the_demo_trains_and_stops_what_it_started_and_nothing_else():
     bystander.kill()
     fedweave("run --rounds 1 --set partition.clients=2 --set data.private=true --out simulated")
     assert_same_model("demo/run", "simulated")
+
+
+ECHO = """
+import sys, time
+from pathlib import Path
+from fedweave.deploy.app import App
+from fedweave.deploy.on_flower.node import SuperNode
+
+class Echo:
+    is_finished = misfit = latest = None
+
+    def answer(self, parts):
+        time.sleep(float(parts.get("sleep", 0)))
+        return {"said": parts["say"] * int(parts["times"])}
+
+folder = Path(sys.argv[1]).absolute()
+SuperNode(App(folder / "app"), folder / "keys", folder / "state", print).serve(Echo())
+"""
+
+
+def test_a_reply_that_is_too_large_or_too_late_is_dropped_and_the_next_gets_through():
+    federation = Federated({"s0": ""})
+    echo = subprocess.Popen([sys.executable, "-c", ECHO, federation.folder_of("s0")])
+    with Serving(federation.server).on_flower(has_proxy=False) as post:
+        large = post.send("s0", {"say": b"a", "times": b"9000000"}, True, 1000)
+        late = post.send("s0", {"say": b"b", "times": b"1", "sleep": b"1"}, True, 1000)
+        with pytest.raises(ValueError, match="over 1,000 bytes"):
+            large.result(120)
+        assert late.cancel()
+        assert post.send("s0", {"say": b"c", "times": b"9000000"}, True, 10**7).result(60) == {"said": b"c" * 9_000_000}
+    echo.kill()
