@@ -70,6 +70,7 @@ def pytest_pyfunc_call(pyfuncitem):
         pytest.skip("this needs a network namespace, from Linux's unshare and ip")
     command = [*ISOLATED, sys.executable, "-m", "pytest", "-qp", "no:cacheprovider", pyfuncitem.nodeid]
     own = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+    own.pop("PYTEST_ADDOPTS", None)  # it may name further tests
     options = {"cwd": pyfuncitem.config.rootpath, "env": own | {"FEDWEAVE_TEST_ISOLATED": "1"}, "timeout": 600}
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
     if done.returncode:

@@ -110,7 +110,7 @@ def test_clients_names_stay_text():
 def test_a_stopped_run_keeps_its_finished_rounds(stop):
     small = ["--set", "model.hidden=[32]", "--set", "partition.clients=8", "--out"]
     code = f"import signal; signal.signal(signal.{stop}, lambda *_: 0); import fedweave.__main__"  # even under nohup
-    command = [sys.executable, "-c", code, "run", "--rounds", "2000", "--set", "eval_every=7", *small, "stopped"]
+    command = [sys.executable, "-c", code, "run", "--rounds", "1000", "--set", "eval_every=7", *small, "stopped"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if line.startswith("Round"))
         while not Path("stopped/history.csv").exists() and process.poll() is None:  # as an impatient user would

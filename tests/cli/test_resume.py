@@ -16,12 +16,13 @@ pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="it uses POSIX signals"),
 ]
 
-# Forks spare each of the many processes the seconds that importing torch takes.
+# Forks spare each of the many processes the seconds that importing torch takes. Moments are in CPU time,
+# since other tests make the same work take several times as long at one time as at another.
 KILLER = """
     import os, random, signal, sys, time
     from pathlib import Path
 
-    import fedweave.cli.comparing, fedweave.cli.leaving_out, plotly.offline, sklearn.datasets
+    import fedweave.cli.comparing, fedweave.cli.leaving_out, plotly.offline, psutil, sklearn.datasets
     from fedweave.cli.app import app
 
     def attempt(line, number=None, seconds=0):
@@ -33,15 +34,17 @@ KILLER = """
         if number:
             while not Path("killed/experiment.toml").exists():
                 time.sleep(0.001)
-            time.sleep(seconds)
+            process = psutil.Process(child)
+            moment = sum(process.cpu_times()[:2]) + seconds
+            while process.status() != psutil.STATUS_ZOMBIE and sum(process.cpu_times()[:2]) < moment:
+                time.sleep(0.005)
             os.kill(child, number)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    began = time.perf_counter()
     assert attempt("LINE --out unbroken") == 0
-    began = time.perf_counter()
+    began = sum(os.times()[2:4])
     assert attempt("LINE --out again") == 0
-    moments, span = random.Random(0), time.perf_counter() - began
+    moments, span = random.Random(0), sum(os.times()[2:4]) - began
     attempt("LINE --out killed", signal.SIGKILL, moments.random() * span / 50)
     for _ in range(10):
         number = moments.choice([signal.SIGKILL] * 3 + [signal.SIGINT, signal.SIGTERM])

@@ -46,6 +46,12 @@ def test_images_keep_their_class_names():
         assert len(y) == 8
 
 
+def test_text_becomes_tokens():
+    dataset = datasets.Dataset.from_dict({"review": ["good", "so bad"] * 10, "label": [1, 0] * 10})
+    data = load_partitions(holding(dataset, partitioners.IidPartitioner(2)), text="review", context=8)
+    assert (len(data.train), data.shape, data.train[0][0].is_floating_point()) == (2, (8,), False)
+
+
 def test_a_federated_dataset_of_tables(tmp_path):
     table = patients()
     table[:100].write_parquet(tmp_path / "train.parquet")

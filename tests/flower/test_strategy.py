@@ -332,6 +332,7 @@ def test_a_node_vanishes_and_another_joins_late(grid, caplog):
     assert path == pytest.approx([6, 6 + (1 + 17) / 2])
     assert nodes.now == 21
     assert "Left out node 101: it has gone offline" in caplog.text
+    assert "Waiting for nodes: 1 can train, and a step takes 2" in caplog.text
 
 
 def test_the_buffer_follows_the_number_of_nodes(grid):

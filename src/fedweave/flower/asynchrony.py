@@ -102,6 +102,8 @@ class AsynchronousRun:
         if (nodes, schedule) != self._seated:
             self._seated = nodes, schedule
             bridge.seat(nodes, schedule)
+            if len(nodes) < schedule.fewest_updates:
+                log(INFO, "Waiting for nodes: %d can train, and a step takes %d", len(nodes), schedule.fewest_updates)
 
     def _send(self, tasks: list[Task], config: ConfigRecord) -> None:
         bridge = self._bridge
