@@ -22,9 +22,7 @@ def show(repeats: int, cores: int) -> None:
                 runs[side].append(figures_from(sys.executable, script, workload, rounds, cores, mode))
         pairs = list(zip(runs["local"], runs["ray"], strict=True))
         wall, cpu = (median(ray[key] / local[key] for local, ray in pairs) for key in ("seconds", "cpu"))
-        start = median(
-            ray["whole"] - local["whole"] - rounds * (ray["seconds"] - local["seconds"]) for local, ray in pairs
-        )
+        start = median(ray["rest"] - local["rest"] for local, ray in pairs)
         is_same, most = all(ray["weights"] == local["weights"] for local, ray in pairs), _MOST.get(workload)
         rows.append(
             [
@@ -37,8 +35,8 @@ def show(repeats: int, cores: int) -> None:
                 f"{most}: {verdict(wall <= most and is_same)}" if most else "",
             ]
         )
-    header = ["Round", "Local, ms", "Ray, ms", "Ratio", "Of CPU time", "Extra to start and stop, s", "Same weights"]
-    print_table([*header, "Target"], rows)
+    header = ["Round", "Local, ms", "Ray, ms", "Ratio", "Of CPU time", "Extra to start, warm up and stop, s"]
+    print_table([*header, "Same weights", "Target"], rows)
 
 
 if __name__ == "__main__":
