@@ -5,12 +5,11 @@ import shutil
 import socket
 import subprocess
 import sys
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from threadpoolctl import ThreadpoolController
 
 TESTS = Path(__file__).parent
 
@@ -85,15 +84,6 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def libraries_are_found_once():
-    """Searching the process for its BLAS libraries would take most of a small test's time. Only imports add any."""
-    from fedweave.core import cores
-
-    found = lru_cache(1)(lambda modules: ThreadpoolController())
-    cores.threadpool_limits = lambda limits, kind: found(len(sys.modules)).limit(limits=limits, user_api=kind)
 
 
 @pytest.fixture(params=["compiled", "general"])

@@ -81,8 +81,10 @@ class Federated:
     def folder_of(self, name):
         return self.folder / ("sites" if name in self.data else "holders") / name.lower()
 
-    def party(self, name):
-        return Joining(self.folder_of(name), self.digest, self.keys.get(name)).party(self.data.get(name))
+    def party(self, name, *assignments):
+        return Joining(self.folder_of(name), self.digest, self.keys.get(name)).party(
+            self.data.get(name), None, assignments
+        )
 
     def post(self):
         return Direct({name: self.party(name) for name in (*self.data, *self.holders)})

@@ -143,6 +143,16 @@ def test_sites_that_each_lack_classes_and_columns_values():
     both(data, f"{TABLE} {QUICK}")
 
 
+def test_a_word_for_nothing_is_a_category_where_other_sites_have_others():
+    table = clinics().with_columns(
+        smoker=pl.when(site="s1").then(pl.lit("none")).otherwise("smoker"), notes=pl.lit("x")
+    )
+    data = write_sites(table)
+    pl.read_csv(data["s0"]).drop("notes").write_csv(data["s0"])
+    federation, _ = both(data, f"{TABLE} {QUICK} --set data.ignore=notes")
+    assert '"none"' in (federation.out / "data.json").read_text()
+
+
 def test_a_site_takes_its_own_rows_from_a_file_of_several():
     both(dict.fromkeys(write_sites(clinics()), "all.csv"), f"{TABLE} {QUICK}")
 

@@ -35,6 +35,23 @@ def test_each_party_gets_the_same_app_and_only_its_own_keys():
     assert "never overwritten" in fedweave(PREPARE, 2).output
 
 
+def test_an_app_has_what_its_code_reads_or_is_refused():
+    for folder in ("code/parts/deep", "public"):
+        Path(folder).mkdir(parents=True)
+    Path("code/net.py").write_text(
+        "from parts.layers import network\nopen(__file__.replace('net.py', 'widths.json'))\n"
+    )
+    Path("code/parts/layers.py").write_text("from .deep import last\ndef network(): ...\n")
+    for file in ("code/parts/deep/last.py", "code/widths.json", "public/a.csv", "public/b.csv", "public/c.txt"):
+        Path(file).touch()
+    assert "--include" in fedweave(f"{PREPARE} --model code/net.py:network", 2).output
+    options = "--include code/widths.json --set data.public=public/*.csv"
+    assert "netwrk" in fedweave(f"{PREPARE} --model code/net.py:netwrk {options}", 2).output
+    fedweave(f"{PREPARE} --model code/net.py:network {options}")
+    packed = {name.partition("/")[2] for name in App(Path("federation/sites/a/app")).files if "/" in name}
+    assert packed == {"net.py", "parts/layers.py", "parts/deep/last.py", "widths.json", "a.csv", "b.csv"}
+
+
 def test_the_certificate_passes_strict_checks_for_its_host_alone():
     fedweave(PREPARE)
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -84,6 +101,12 @@ def test_no_code_runs_before_it_is_approved():
             "exact scores",
         ),
         ("--method fedbuff --set method.schedule.size=3 --set data.test_clients=c", "can never fill"),
+        ("--set method.upload.noise=1", "seed of an upload's noise"),
+        ("--model none.py:network", "there is no file"),
+        ("--set metrics=acu", "unknown metric"),
+        ("--set early_stopping.metric=nonsense", "nonsense"),
+        ("--classes ill", "must have 2 to"),
+        ("--set target_accuracy=0.9 --set data.test_share=0", "needs test data"),
         ("--holder h", "key holders are for secure sums"),
         ("--site A", "two parties are named"),
         ("--site missing.json", "is no card"),
@@ -124,6 +147,7 @@ def test_joining_with_the_wrong_things():
         "--data s0.csv --keys others": "does not name your keys",
         "--data s0.csv --keys nowhere": "there is no key",
         "--data wrong.csv": "unknown client 's0'",
+        "--data s0.csv --set data.test_share=0": "only how its file is read",
         "--data none.csv": "no such file",
     }.items():
         assert problem in fedweave(f"{join} {options}", 2).output

@@ -1,6 +1,8 @@
 """Sites that come and go or send nonsense, and servers that crash or ask for too much."""
 
+import signal
 import warnings
+from concurrent.futures import Future
 from pathlib import Path
 
 import polars as pl
@@ -8,9 +10,11 @@ import pytest
 import torch
 from federations import TABLE, Federated, assert_same_model, clinics, write_sites
 
+import fedweave as fw
 from fedweave.deploy import protocol as says
-from fedweave.deploy.mail import Unanswered
+from fedweave.deploy.mail import Patience, Unanswered
 from fedweave.deploy.protocol import as_block, model_block, read_letter, tensors_in
+from fedweave.deploy.serving import Serving
 from fedweave.deploy.totals import unmasked
 from fedweave.privacy.secure.wire import pack, unpack
 
@@ -155,13 +159,19 @@ def test_a_silent_site_is_given_up_and_its_late_reply_is_not_used():
 
 def test_a_slow_evaluation_does_not_hold_up_a_buffered_run():
     federation = federated("--method fedbuff --rounds 4")
-    post, order = federation.post(), []
-    post.meddle = lambda name, letter, reply: (
-        None if isinstance(letter, says.Evaluate) and (name, letter.round) == ("s3", 1) else reply
-    )
-    history = federation.run(post, lambda row: order.append(row["seconds"]), timeout=3).history
+    post, slow = federation.post(), Future()
+    send = post.send
+
+    def hold_back(name, parts, *others):
+        future, letter = send(name, parts, *others), read_letter(parts)
+        if isinstance(letter, says.Evaluate) and (name, letter.round) == ("s3", 1):
+            slow.reply = future.result()
+            return slow
+        return future
+
+    post.send = hold_back
+    history = federation.run(post, lambda row: row["round"] == 3 and slow.set_result(slow.reply), timeout=60).history
     assert history["accuracy"].is_null().to_list() == [False, True, True, False]
-    assert max(order[:3]) < 3
 
 
 @pytest.mark.parametrize("method", ["craft", "scaffold", "ditto"])
@@ -183,6 +193,7 @@ def test_a_crashed_server_ends_as_one_that_did_not(method):
     assert_same_model(federation.out, steady.out, 0)
     assert result.clients.equals(steady.run().clients)
     assert federation.run(rounds=4).history["round"].to_list() == [1, 2, 3, 4]
+    assert federation.run().round == 4
 
 
 @pytest.mark.parametrize(("options", "holders"), [(NOISY, 2), (BY_RECORD, 0)])
@@ -226,14 +237,17 @@ def test_a_site_releases_a_turn_once_and_a_holder_lets_it_into_one_batch():
     assert "already in another batch" in asked(federation.party("holder0"), first.model_copy(update=mixed)).reason
 
 
-def test_another_holder_stands_in_for_one_that_dies_after_approving():
+@pytest.mark.parametrize(("step", "is_garbled"), [(says.Unmask, False), (says.Unmask, True), (says.Approve, True)])
+def test_another_holder_stands_in_for_one_that_dies_or_talks_nonsense(step, is_garbled):
     (steady := federated(SECURE, 3, "steady")).run()
     federation = federated(SECURE, 3)
     post = federation.post()
 
     def die(name, letter, reply):
-        if name == "holder0" and isinstance(letter, says.Unmask):
-            raise Unanswered
+        if name == "holder0" and type(letter) is step:
+            if not is_garbled:
+                raise Unanswered
+            return says.Masked(content=reply.content[:-1])
         return reply
 
     post.meddle = die
@@ -266,6 +280,7 @@ def test_under_central_noise_the_server_clips_what_a_site_did_not():
             "s0 and s2 have different kinds of cells in the column 'age'",
         ),
         (lambda rows: rows.with_columns(outcome=pl.col("outcome").eq("ill").cast(int)), "labels, words and numbers"),
+        (lambda rows: rows.with_columns(outcome=1), "labels, words and numbers"),
         (lambda rows: rows.with_columns(outcome=pl.col("age") / 7), "different tasks"),
     ],
 )
@@ -288,3 +303,104 @@ def test_a_late_site_that_does_not_fit_learns_why():
         result = federation.run(post, lambda _: post.absent.clear(), min_sites=3)
     assert "the federation has the column 'age', and this site does not" in str(post.parties["s3"].misfit)
     assert by_site(result, "updates") == {"s0": 3, "s1": 3, "s2": 3, "s3": 0}
+
+
+def test_an_absent_site_is_not_drawn_for_having_most_turns_left():
+    federation = federated(f"{NOISY} --set method.schedule.cohort=3 --rounds 4", 2, table=clinics(5))
+    (post := federation.post()).absent = {"s4"}
+    assert federation.run(post, min_sites=4).history["clients"].to_list() == [3] * 4
+
+
+@pytest.mark.parametrize("first_reply", [None, says.Failed(reason=says.OTHER_APP)])
+def test_a_cohort_too_small_to_open_spends_nobodys_turn(first_reply):
+    federation = federated(f"{NOISY} --rounds 2", 2)
+    post = federation.post()
+    post.meddle = lambda name, letter, reply: (
+        first_reply if (name, getattr(letter, "version", None)) == ("s1", 0) else reply
+    )
+    result = federation.run(post, timeout=0.2)
+    assert result.history["clients"].to_list() == [0, 4] and result.history["epsilon"][0] == 0
+    assert len(post.replies(says.Release)) == 4
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_dp_sgd_accounts_for_the_rows_that_train():
+    unknown = pl.when(pl.int_range(160) % 3 > 0).then(pl.lit("unknown")).otherwise("outcome")
+    options = f"{BY_RECORD} --set method.local.noise_multiplier=2 --set method.local.batch_size=8 --rounds 1"
+    federation = federated(f"{options} --classes ill,well", table=clinics().with_columns(outcome=unknown))
+    result = federation.run()
+    local = fw.DpSgd(noise_multiplier=2, batch_size=8, delta=1e-3)
+    assert result.epsilon == max(local.epsilon_after(rows, 1) for rows in result.clients["train_rows"])
+    pl.read_csv("s0.csv").head(12).write_csv("s0.csv")
+    with pytest.warns(UserWarning, match="put those back"):
+        federation.run(post := federation.post())
+    assert post.parties["s0"].misfit
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_lone_cells_identifiers_and_amounts_stay_at_a_small_site():
+    is_small = pl.col("site") == "s0"
+    table = clinics().with_columns(
+        salary=pl.when(pl.int_range(160) == 0).then(48213.7),
+        patient_id=pl.when(is_small).then(pl.lit("P-ann")).otherwise(pl.format("P-{}", pl.int_range(160))),
+    )
+    federation = federated("--set data.test_share=0", table=table)
+    federation.run(post := federation.post())
+    known = (federation.out / "data.json").read_text() + (federation.server / "state/agreement.json").read_text()
+    assert "48213" not in known and not any("ann" in reply.model_dump_json() for reply in post.replies(says.Describe))
+    costs = federated("--label age", out="costs", table=clinics(rows=40))
+    with pytest.raises(ValueError, match="--task or --classes"):
+        costs.party("s0")
+
+
+def test_a_site_says_how_its_own_file_is_read():
+    federation = federated()
+    pl.read_csv("s1.csv").with_columns(seen=pl.lit("01/02/2020")).write_csv("s1.csv")
+    with pytest.raises(ValueError, match="day_first"):
+        federation.party("s1")
+    days = [asked(federation.party("s1", f"data.day_first={order}"), says.Describe()) for order in ("true", "false")]
+    assert days[0] == days[1] and ("seen", "date") in [(each.name, each.kind) for each in days[0].form.columns]
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+def test_a_late_site_may_fill_a_column_that_the_first_left_empty():
+    federation = federated("--method fedavg", table=clinics().with_columns(note=pl.when(site="s3").then(pl.lit("new"))))
+    (post := federation.post()).absent = {"s3"}
+    assert by_site(federation.run(post, lambda _: post.absent.clear(), min_sites=3), "updates")["s3"] == 2
+
+
+def test_a_buffer_that_cannot_fill_says_why_and_does_not_hammer_a_failing_site(capsys):
+    federation = federated("--method fedbuff --set method.schedule.size=3 --rounds 1")
+    (post := federation.post()).absent = {"s3"}
+    failed = says.Failed(reason=says.FAILED)
+    post.meddle = lambda name, letter, reply: failed if (name, type(letter)) == ("s2", says.Begin) else reply
+    turns = lambda: sum((name, type(letter)) == ("s2", says.Begin) for name, letter, _ in post.letters)  # noqa: E731
+    post.online = lambda: post.parties.keys() - (post.absent if turns() < 2 else set())
+    with pytest.warns(fw.ClientWarning, match="s2 has failed again"):
+        assert federation.run(post, min_sites=3).round == 1
+    assert turns() == 2 and "for sites: s2, s3" in capsys.readouterr().out
+
+
+def test_a_private_server_that_only_waits_stops_at_the_first_signal():
+    federation = federated(NOISY, 2)
+    (post := federation.post()).absent = {"holder0"}
+    run = Serving(federation.server).run_over(post, Patience(), lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    assert not post.replies(says.Release)
+
+
+def test_a_round_that_a_site_did_not_score_does_not_look_better_for_it():
+    federation = federated("--method fedavg --set early_stopping.patience=9 --set target_accuracy=0.01")
+    post, losses = federation.post(), {1: 100.0, 3: 200.0}
+
+    def hard_site(name, letter, reply):
+        if name != "s0" or not isinstance(letter, says.Evaluate):
+            return reply
+        if letter.round == 2 or letter.purpose == "test":
+            raise Unanswered
+        return reply.model_copy(update={"loss": losses[letter.round]})
+
+    post.meddle = hard_site
+    history = federation.run(post).history
+    assert len(history) == 3 and history["validation_loss"][1] == pytest.approx(history["validation_loss"][0], 0.1)

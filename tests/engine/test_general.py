@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import fedweave as fw
 from fedweave.engine.general.team import GeneralTeam
-from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.settings import RunSettings
+from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import Simulation
 from support import Noisy, clients, flat, mlp, python
 

@@ -101,6 +101,12 @@ def test_a_method_that_diverges_is_named_and_never_chosen():
     assert "wild is left out, since it did not finish with seed 0: round 1: every client failed" in repr(found)
 
 
+def test_a_method_that_fails_in_its_first_round_has_a_report(tmp_path):
+    methods = {"wild": full_batch(lr=1e9), "tame": "fedavg"}
+    fw.compare(mlp(), TRAIN, TEST, methods=methods, rounds=2, seeds=1, references=False, out=tmp_path)
+    assert "wild is left out" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_an_interrupted_comparison_goes_on_where_it_stopped(tmp_path):
     model, rounds = mlp(), []
     options = {"methods": ["fedbuff", "ditto"], "seeds": 2, "rounds": 4, "tune": 1, "checkpoint_every": 1}

@@ -60,10 +60,15 @@ def prepare(
     seed: run.Seed = None,
     assignments: run.Assignments = None,
     classes: Annotated[str | None, _option("A,B,...", "All classes. Default: those that the first sites have.")] = None,
-    least_rows: Annotated[int, typer.Option(metavar="N", min=1, help="A site names no category with fewer rows.")] = 5,
+    least_rows: Annotated[
+        int, typer.Option(metavar="N", help="A site names no category with fewer rows. Default: 5.", show_default=False)
+    ] = 5,
     cluster: Annotated[str | None, _option("NAME", "The experiment's cluster that this federation is.")] = None,
     peers: Annotated[list[str] | None, _option("CARD", "A neighbouring head's own card. Repeatable.", "--peer")] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("federation"),
+    include: Annotated[
+        list[Path] | None, _option("PATH", "Something beside your code that it reads. Repeatable.")
+    ] = None,
+    out: Annotated[Path, _option("DIR", "The folder to write. Default: federation.")] = Path("federation"),
 ) -> None:
     """Write the app, the certificates, and a folder with instructions for the server and for each party."""
     with plain_errors():
@@ -71,14 +76,23 @@ def prepare(
 
         settings = read_settings(experiment, context, [*(assignments or ()), *["compare=none"] * bool(method)])
         prepare_and_show(
-            settings, out.expanduser(), address, sites, holders or [], peers or [], cluster, classes, least_rows
+            settings,
+            out.expanduser(),
+            address,
+            sites,
+            holders or [],
+            peers or [],
+            cluster,
+            classes,
+            least_rows,
+            include or [],
         )
 
 
 @deploy.command()
 def keys(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Of the site, key holder or cluster.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")] = Path("keys"),
+    out: Annotated[Path, _option("DIR", "The folder to write. Default: keys.")] = Path("keys"),
 ) -> None:
     """Make a party's own keys, and the card to send to whoever prepares the federation."""
     with plain_errors():
@@ -93,8 +107,8 @@ def serve(
     min_sites: Annotated[
         int | None, _option("N", "Start with this many, and let others join later. Default: all.")
     ] = None,
-    grace: Annotated[float, typer.Option(metavar="SECONDS", min=0, help="To wait for more sites at a start.")] = 30,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=1, help="To wait for any one reply.")] = 3600,
+    grace: Annotated[float, _option("SECONDS", "To wait for more sites at a start. Default: 30.")] = 30,
+    timeout: Annotated[float, _option("SECONDS", "To wait for any one reply. Default: 3600.")] = 3600,
     rounds: Annotated[int | None, _option("N", "Go on to this many rounds in all. Default: the app's.")] = None,
     port: Annotated[int | None, _option("N", "To listen on, behind a port forward. Default: the address's.")] = None,
     out: Annotated[Path | None, _option("DIR", "The run folder. Default: run, in the server's.")] = None,
@@ -113,9 +127,19 @@ def join(
     data: Annotated[str | None, _option("PATH", "A site's own rows.")] = None,
     keys: Annotated[Path | None, _option("DIR", "From `fedweave deploy keys`. Default: keys, in the folder.")] = None,
     head: Annotated[Path | None, _option("DIR", "For a peer, the folder of its own server.")] = None,
+    assignments: Annotated[
+        list[str] | None, _option("KEY=VALUE", "How to read them, such as data.sheet=May.", "--set")
+    ] = None,
 ) -> None:
     """Take part as a site, a key holder or a neighbouring head, until the run ends."""
     with plain_errors():
         from fedweave.cli.deploying import join_and_show
 
-        join_and_show(folder.expanduser(), approve, data, keys and keys.expanduser(), head and head.expanduser())
+        join_and_show(
+            folder.expanduser(),
+            approve,
+            data,
+            keys and keys.expanduser(),
+            head and head.expanduser(),
+            assignments or [],
+        )

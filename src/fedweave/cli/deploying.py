@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from fedweave.cli.progress import progress, short_warnings
 from fedweave.cli.terminal import tell
 from fedweave.cli.training import conclude, describe_method, describe_model, resumable
 from fedweave.core.errors import name_clients
 from fedweave.core.files import claimed
 from fedweave.core.signals import hearing
-from fedweave.deploy.app import Address, App
+from fedweave.deploy.app import Address, App, Role
 from fedweave.deploy.deployment import DeployedRun
 from fedweave.deploy.joining import RESULT, Joining
 from fedweave.deploy.keys import CARD, make_keys
 from fedweave.deploy.mail import Patience, Post
-from fedweave.deploy.preparing import SERVER, SHEET, in_simulated_order, parties_named, prepare, require_own_keys
+from fedweave.deploy.preparing import SERVER, SHEET, Party, in_simulated_order, parties_named, prepare, require_own_keys
 from fedweave.deploy.serving import Serving
 from fedweave.runs.experiment import Experiment
+from fedweave.runs.explaining import explain
 from fedweave.runs.folder import new_folder
 
 _CLASSES_SHOWN = 20
@@ -41,13 +44,14 @@ def prepare_and_show(
     cluster: str | None,
     classes: str | None,
     least_rows: int,
+    included: list[Path],
 ) -> None:
     with short_warnings():
         named, others = in_simulated_order(parties_named(sites), experiment.data.match_case), parties_named(holders)
         require_own_keys(experiment, cluster, [*named, *others])
         listed = [name.strip() for name in classes.split(",") if name.strip()] if classes else None
-        parties = {"site": named, "holder": others, "peer": parties_named(peers)}
-        app = prepare(experiment, folder, Address.parse(address), parties, cluster, listed, least_rows)  # type: ignore[arg-type]
+        parties: dict[Role, list[Party]] = {"site": named, "holder": others, "peer": parties_named(peers)}
+        app = prepare(experiment, folder, Address.parse(address), parties, cluster, listed, least_rows, included)
     _describe_app(app)
     tell("Saved", f"{folder}, with a folder and a {SHEET} for each party")
     tell("Next", f"hand those out, and run: fedweave deploy serve {shlex.quote(str(folder / SERVER))}")
@@ -62,13 +66,17 @@ def serve_and_show(
     grace: float,
     timeout: float,
 ) -> None:
-    if (min_sites is not None and min_sites < 1) or (port is not None and not 0 < port < 1 << 16):
-        raise ValueError("--min-sites must be at least 1, and --port lie from 1 to 65535")
+    if port is not None and not 0 < port < 1 << 16:
+        raise ValueError(f"--port must lie from 1 to 65535, not {port}")
+    try:
+        patience = Patience(min_sites=min_sites, grace=grace, timeout=timeout)
+    except ValidationError as error:
+        raise ValueError(explain(error)) from None
     with short_warnings(), _stoppable():
         serving = Serving(folder, out, rounds)
         _describe_app(serving.plan.app)
         with serving.on_flower(port) as post:
-            run = _train(serving, post, Patience(min_sites=min_sites, grace=grace, timeout=timeout))
+            run = _train(serving, post, patience)
     conclude(run)
 
 
@@ -85,11 +93,13 @@ def demo_and_show(experiment: Experiment, out: Path | None) -> None:
     conclude(run)
 
 
-def join_and_show(folder: Path, approved: str | None, data: str | None, keys: Path | None, head: Path | None) -> None:
+def join_and_show(
+    folder: Path, approved: str | None, data: str | None, keys: Path | None, head: Path | None, assignments: list[str]
+) -> None:
     joining = Joining(folder, approved, keys)
     with short_warnings(most=None), _stoppable(), claimed(joining.state):
         _describe_app(joining.app)
-        party = joining.party(data, head)
+        party = joining.party(data, head, assignments)
         rows = (
             f", with {joining.rows.sizes[0]:,} training and {joining.rows.sizes[1]:,} test rows" if joining.rows else ""
         )

@@ -72,7 +72,8 @@ def describe(run: Run) -> None:
     if privacy := run.simulation.safeguards.guarantee():
         tell("Privacy", privacy.mechanism())
     why = f", because {engine.reason}" if engine.path == "general" else ""
-    tell("Engine", f"{engine.path} path on {run.simulation.workers} of this machine's cores{why}")
+    where = f"Ray ({experiment.ray})" if experiment.ray else f"{run.simulation.workers} of this machine's cores"
+    tell("Engine", f"{engine.path} path on {where}{why}")
 
 
 def describe_method(experiment: Experiment) -> str:

@@ -1,17 +1,19 @@
 """Sharing work among cores in pieces that do not depend on how many cores there are."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from typing import TypeVar
 
 import loky
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -23,6 +25,12 @@ _CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
 def available_cores() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     return loky.cpu_count()
+
+
+@lru_cache(1)
+def _libraries(modules: int) -> ThreadpoolController:
+    """Searching the process for them takes milliseconds, and only an import adds any."""
+    return ThreadpoolController()
 
 
 class Cores:
@@ -79,7 +87,7 @@ def use_cores(count: int | None = None) -> Iterator[Cores]:
         return
     before = torch.get_num_threads()
     count = count or min(before, available_cores())
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "fedweave") as pool:
+    with _libraries(len(sys.modules)).limit(limits=1, user_api="blas"), ThreadPoolExecutor(count, "fedweave") as pool:
         cores = Cores(count, pool)
         token = _CURRENT.set(cores)
         torch.set_num_threads(1)

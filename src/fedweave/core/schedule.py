@@ -33,6 +33,14 @@ class Roster:
     """For each client that has tasks in flight or buffered, how many. One with no turns left is always here."""
     turns_left: np.ndarray | None = None
     """For every client, where a privacy budget limits them."""
+    absent: frozenset[int] = frozenset()
+    """The clients that cannot be reached now. They count as busy."""
+
+    @property
+    def present(self) -> np.ndarray:
+        """Of `clients`, those that can be reached, unless none can."""
+        present = np.setdiff1d(self.clients, list(self.absent), assume_unique=True) if self.absent else self.clients
+        return present if len(present) else self.clients
 
     def random(self) -> np.random.Generator:
         """A generator for choosing the next tasks."""

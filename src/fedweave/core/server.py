@@ -103,7 +103,7 @@ class Server:
             self._busy |= Counter(np.flatnonzero(has_data & (turns_left <= 0)).tolist())
         self._aggregator = Aggregator(pipeline, layers, seed, replay, self._roster.clients, rounds)
         self._briefs_at_dispatch = pipeline.local.defines("brief") and not pipeline.local.defines("answer")
-        self._open, self._absent = False, set[int]()
+        self._open = False
         self._failures: list[Failure] = []
         self._lost = self._discarded = 0
 
@@ -164,12 +164,12 @@ class Server:
         for number in list(state.in_flight):
             self.lose(number)
 
-    def excuse(self, absent: set[int]) -> None:
-        """Just these clients cannot be reached. A schedule that draws from the idle ones passes them over."""
-        self._busy.update(absent - self._absent)
-        for client in self._absent - absent:
+    def excuse(self, absent: frozenset[int]) -> None:
+        """Just these clients cannot be reached. Schedules pass them over where they can."""
+        self._busy.update(absent - self._roster.absent)
+        for client in self._roster.absent - absent:
             self._free(client)
-        self._absent = absent
+        self._roster.absent = absent
 
     def hear(self, answers: Sequence[Answer]) -> list[Failure]:
         """Take arrived tasks' answers."""

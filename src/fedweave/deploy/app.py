@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, ValidationError, model_validator
 
 from fedweave.core.settings import Settings
+from fedweave.data.samples import require_classes
 from fedweave.deploy.keys import Card, folder_name
 from fedweave.privacy.secure.terms import PublicKey
 
@@ -71,6 +72,8 @@ class Roster(Settings):
 
     @model_validator(mode="after")
     def _all_differ(self) -> Self:
+        if self.classes is not None:
+            require_classes(set(self.classes))
         names: dict[str, str] = {}
         for card in self.cards:
             for own, what in ((folder_name(card.name), "name"), (card.public, "keys"), (card.node, "keys")):

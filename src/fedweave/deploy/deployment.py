@@ -1,14 +1,17 @@
 """A run whose clients are real sites: the loop and the server of a simulation, with letters for the engine."""
 
-from contextlib import suppress
+import signal
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from fedweave.clusters.head import HeadState
+from fedweave.core.signals import hearing
 from fedweave.core.stored import storable
 from fedweave.deploy import protocol as says
 from fedweave.deploy.examining import SiteExaminer
@@ -39,6 +42,10 @@ class Learnt:
     train_rows: dict[str, int] = field(default_factory=dict)
     test_rows: dict[str, int] = field(default_factory=dict)
     head: HeadState | None = None
+    validated: dict[int, str] = field(default_factory=dict)
+    """By client, its latest figures on validation rows."""
+    judges: int = 0
+    """How many had sent any by the round that is kept."""
 
 
 class Deployment(Training):
@@ -61,15 +68,13 @@ class Deployment(Training):
         return {"app": self._plan.app.digest, "test": digest(self._agreement.model_dump_json().encode()).hex()}
 
     def run(self, on_round: Callbacks = None) -> None:
-        learnt, last, neighbours, mail = (
-            self.shared,
-            self.history[-1] if self.history else {},
-            self._neighbours,
-            self._mail,
-        )
+        learnt, neighbours, mail = self.shared, self._neighbours, self._mail
+        last = self.history[-1] if self.history else {}
         self._clients.sizes, mail.bytes = learnt.train_rows, last.get("bytes_sent", mail.bytes)
         if "test" in self._examiners:
             self._examiners["test"].sizes = learnt.test_rows
+        if "validation" in self._examiners:
+            self._examiners["validation"].latest = learnt.validated
         if neighbours:
             neighbours.head.state, neighbours.bytes = learnt.head, last.get("bytes_to_heads", 0)
         if not self.is_over:
@@ -80,9 +85,14 @@ class Deployment(Training):
         self._finish()
 
     def train_round(self) -> Row | None:
-        mail, privacy = self._mail, self._plan.experiment.method.privacy
-        mail.gather(self.job.train.names, self.safeguards.fewest_clients, "sites")
-        mail.gather([card.name for card in self._plan.roster.holders], privacy.quorum if privacy else 0, "key holders")
+        mail, privacy, budget = self._mail, self._plan.experiment.method.privacy, self.safeguards.budget
+        left = None if budget is None else budget.turns_left
+        able = [name for client, name in enumerate(self.job.train.names) if left is None or left[client] > 0]
+        with self._waiting():
+            mail.gather(able, self.safeguards.fewest_clients, "sites")
+            mail.gather(
+                [card.name for card in self._plan.roster.holders], privacy.quorum if privacy else 0, "key holders"
+            )
         if not (row := super().train_round()):
             return None
         self._clients.keep_only(self._server.state.buffered)
@@ -118,8 +128,34 @@ class Deployment(Training):
         return self._clients
 
     def _dispatch(self) -> None:
-        self._server.excuse(self._clients.absent)
+        self._server.excuse(self._clients.excused())
         super()._dispatch()
+
+    def _pass_time(self) -> None:
+        with self._waiting():
+            super()._pass_time()
+
+    def _waiting(self) -> AbstractContextManager[object]:
+        """A private round puts off a stop until its end, which may be far away. Before it has spent, it need not."""
+        return (
+            hearing(signal.default_int_handler)
+            if self.safeguards.is_private and not self.safeguards.is_charged
+            else nullcontext()
+        )
+
+    def _keep(self, row: Row) -> None:
+        """Once a late site is among those that judge, earlier rounds no longer compare."""
+        if (judges := len(self.shared.validated)) > self.shared.judges:
+            self.shared.judges, self.progress.kept = judges, self.progress.kept._replace(round=0)
+        super()._keep(row)
+
+    @property
+    def _has_reached_target(self) -> bool:
+        """Only figures of all sites can show that."""
+        if not (super()._has_reached_target and (scored := self.progress.kept.scored) and (test := self.job.test)):
+            return False
+        tested = np.array([self.shared.test_rows.get(name) != 0 for name in test.names])
+        return len(scored.clients) >= tested.sum()
 
     def _scores(self, round_: int, in_full: bool = False) -> Row:
         """A site scores only once its turn is over, so waiting for all would make every schedule synchronous.

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedweave.core.errors import name_clients
 from fedweave.core.flat import Snapshot
 from fedweave.deploy import protocol as says
 from fedweave.deploy.form import Agreement
@@ -31,6 +32,9 @@ class SiteExaminer:
         self._names, self._classes, self._purpose = job.populations[purpose].names, job.classes, purpose
         self._metrics, self._agreement, self._mail, self._block_of = metrics, agreement, mail, block_of
         self.sizes: dict[str, int] = {}
+        self.latest: dict[int, str] | None = None
+        """If it is set, a site that sends no figures counts with its last ones, so that rounds still compare."""
+        self._absent: list[str] = []
 
     def __call__(self, model: Snapshot, clients: np.ndarray, round_: int, states: Mapping[int, Any]) -> Marks:
         return self.marks(self.request(model, clients, round_, states), round_)
@@ -43,6 +47,10 @@ class SiteExaminer:
             "model": self._block_of(model),
         }
         online = self._mail.online()
+        absent = [name for client in clients.tolist() if (name := self._names[client]) not in online]
+        if absent and absent != self._absent:
+            warn(f"round {round_}: the {self._purpose} figures lack those of the absent {name_clients(absent)}")
+        self._absent = absent
         return {
             client: self._mail.send(name, says.Evaluate.model_validate(common | {"state": states.get(client)}))
             for client in clients.tolist()
@@ -58,6 +66,9 @@ class SiteExaminer:
                 self.sizes[self._names[client]] = reply.rows
             except (Unanswered, ValueError) as error:
                 warn(f"round {round_}: {self._names[client]} is left out of the {self._purpose} figures: {error}")
+        if self.latest is not None:
+            self.latest |= {client: reply.model_dump_json() for client, reply in replies.items()}
+            replies = {client: says.Evaluated.model_validate_json(each) for client, each in sorted(self.latest.items())}
         own = replies.values()
         scores = np.array([(each.loss, each.right, each.asked) for each in own], np.float64).reshape(-1, SCORE_COLUMNS)
         classes = sum((np.reshape(each.classes, (-1, 2)) for each in own), np.zeros((self._classes, 2), np.int64))

@@ -13,6 +13,7 @@ from fedweave.data.samples import MOST_CLASSES, require_classes
 from fedweave.data.settings import Task
 from fedweave.data.tables.cells import Kind
 from fedweave.data.tables.encoding import MOST_CATEGORIES
+from fedweave.data.tables.reader import may_identify
 
 Size = Annotated[int, Field(ge=0, le=10**7)]
 
@@ -26,6 +27,8 @@ class ColumnForm(_Frozen):
     kind: Kind | None
     """`None` where it is empty."""
     categories: tuple[str, ...] = Field(default=(), max_length=MOST_CATEGORIES)
+    sites: int = 1
+    """How many have cells in it."""
 
 
 class Form(_Frozen):
@@ -79,7 +82,11 @@ def require_fit(own: Form, agreed: Form) -> None:
     """For a site that had no say. It may have further columns, which are left out."""
     keys = {key_of(column.name) for column in agreed.columns}
     own = own.model_copy(update={"columns": [each for each in own.columns if key_of(each.name) in keys], "classes": ()})
-    merged({"the federation": agreed, "this site": own}, None, True)
+    both = merged({"the federation": agreed, "this site": own}, None, True)
+    if lacking := keys - {key_of(column.name) for column in both.columns}:
+        raise ValueError(
+            f"the federation has the column {min(lacking)!r}, which here only identifies rows, or is absent"
+        )
 
 
 def _common(values: Mapping[str, Any], what: str, advice: str, shown: Callable[[Any], str] = str) -> Any:
@@ -97,15 +104,21 @@ def _columns(forms: Mapping[str, Form]) -> tuple[ColumnForm, ...]:
             by_key[key_of(column.name)][site] = column
     for _, own in sorted(by_key.items()):
         (site, first), kinds = next(iter(own.items())), {site: each.kind for site, each in own.items() if each.kind}
+        if len(own) < len(forms) and may_identify(first.name):  # a small site cannot tell that it does
+            continue
         if lacking := forms.keys() - own.keys():
             raise ValueError(
                 f"{site} has the column {first.name!r}, and {min(lacking)} does not, or takes it for row numbers; "
-                "add it there, even if empty, or name the columns to use with data.features"
+                "add it there, or remove it everywhere"
             )
         advice = "correct its cells, or list it in data.categorical"
         kind = _common(kinds, f"kinds of cells in the column {first.name!r}", advice) if kinds else None
         by_rank = (name for rank in zip_longest(*(each.categories for each in own.values())) for name in rank if name)
-        columns.append(ColumnForm(name=first.name, kind=kind, categories=(*dict.fromkeys(by_rank),)[:MOST_CATEGORIES]))
+        columns.append(
+            ColumnForm(
+                name=first.name, kind=kind, categories=(*dict.fromkeys(by_rank),)[:MOST_CATEGORIES], sites=len(kinds)
+            )
+        )
     return tuple(columns)
 
 
@@ -113,9 +126,15 @@ def _classes(forms: Mapping[str, Form], match_case: bool) -> tuple[int | str, ..
     listed = {site: form.classes for site, form in forms.items() if form.classes}
     if len(distinct := set(listed.values())) < 2:
         return next(iter(distinct), ())
-    numbered = {site: all(isinstance(name, int) for name in own) for site, own in listed.items() if len(own) > 1}
-    if numbered:
-        _common(numbered, "labels", "spell the classes alike", lambda is_so: "numbers" if is_so else "words")
+    worded = {site: own for site, own in listed.items() if not all(isinstance(name, int) for name in own)}
+    words = {str(name) for own in worded.values() for name in own}
+    for site, own in listed.items() if worded else ():
+        if strays := [name for name in own if str(name) not in words]:
+            other, theirs = next(iter(worded.items()))
+            raise ValueError(
+                f"{other} and {site} have different labels, words and numbers, such as {theirs[0]!r} and {strays[0]}; "
+                "spell the classes alike, and in an NPZ file store the words themselves"
+            )
     return _sorted([str(name) for own in listed.values() for name in own], match_case)
 
 

@@ -1,9 +1,10 @@
 """A party's folder: approving its app, and becoming the site, key holder or peer that it names."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from fedweave.deploy.app import APP, App
 from fedweave.deploy.inbox import Inbox
@@ -13,8 +14,11 @@ from fedweave.deploy.party import Holder, Party, Peer
 from fedweave.deploy.plan import Plan
 from fedweave.deploy.serving import STATE, server_in
 from fedweave.deploy.site import Site
+from fedweave.runs.reading import read_experiment
 
 RESULT = "result"
+
+_OF_A_FILE = ("sheet", "encoding", "decimal", "day_first", "missing")
 
 
 class Joining:
@@ -37,7 +41,7 @@ class Joining:
         self.state.mkdir(0o700, parents=True, exist_ok=True)
         self.rows: OwnRows | None = None
 
-    def party(self, data: str | None = None, head: Path | None = None) -> Party:
+    def party(self, data: str | None = None, head: Path | None = None, assignments: Sequence[str] = ()) -> Party:
         for option, given, role in (("--data", data, "site"), ("--head", head, "peer")):
             if bool(given) != (self.role == role):
                 raise ValueError(f"{self.card.name} is a {self.role}, and {'takes no' if given else 'needs'} {option}")
@@ -47,7 +51,7 @@ class Joining:
             return Holder(self.app, self._keys, self.state)
         shutil.rmtree(self.state / APP, ignore_errors=True)
         plan, site = Plan(self.app.copy_to(self.state / APP)), self.app.roster.sites.index(self.card)
-        self.rows = OwnRows(plan, site, data)
+        self.rows = OwnRows(plan, site, data, _reading(assignments))
         return Site(plan, site, self._keys, self.rows, self.state, self.folder / RESULT)
 
     def on_flower(self, party: Party, note: Callable[[str, str], None]) -> None:
@@ -63,3 +67,11 @@ class Joining:
         if (own := App(server / APP).roster.cluster) != self.card.name.lower():
             raise ValueError(f"these messages are for the head of {self.card.name}, and {server} is that of {own}")
         return Peer(Inbox(server / STATE, str(self.app.roster.cluster)))
+
+
+def _reading(assignments: Sequence[str]) -> dict[str, Any]:
+    keys = [each.partition("=")[0].strip().lower().replace("-", "_").removeprefix("data.") for each in assignments]
+    if strays := [key for key in keys if key not in _OF_A_FILE]:
+        raise ValueError(f"a site sets only how its file is read (data.{', data.'.join(_OF_A_FILE)}), not {strays[0]}")
+    given = read_experiment(assignments=assignments).data
+    return {key: getattr(given, key) for key in keys}

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import unicodedata
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -19,6 +20,7 @@ from fedweave.core.settings import Settings
 from fedweave.core.text import text_of
 from fedweave.privacy.secure.terms import PublicKey
 from fedweave.privacy.secure.wire import Keys, digest
+from fedweave.runs.explaining import explain
 
 CARD, NODE_KEY, KEYS = "card.json", "node.key", "keys"
 CERTIFICATE, CERTIFICATE_KEY = "tls.crt", "tls.key"
@@ -30,7 +32,8 @@ _VALID_FOR = timedelta(days=5 * 365)
 
 
 def checked_name(name: str) -> str:
-    if not (name.isprintable() and 0 < len(name := " ".join(name.split())) <= _LONGEST_NAME):
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    if not (name.isprintable() and 0 < len(name) <= _LONGEST_NAME):
         raise ValueError(f"a name takes 1 to {_LONGEST_NAME} printable characters, not {name!r:.200}")
     return name
 
@@ -72,7 +75,7 @@ def read_card(path: Path) -> Card:
     try:
         return Card.model_validate_json(text_of(file.read_bytes()))
     except ValidationError as error:
-        raise ValueError(f"{file} is no whole card: {error.errors()[0]['msg']}") from None
+        raise ValueError(f"{file} is no whole card: {explain(error)}") from None
 
 
 def read_keys(folder: Path) -> Keys:

@@ -58,6 +58,7 @@ class Sent:
 class Mail:
     def __init__(self, post: Post, patience: Patience, note: Callable[[str], None]) -> None:
         self.online, self.patience, self._post, self._note = post.online, patience, post, note
+        self._noted: tuple[str, list[str]] | None = None
         self.largest, self.bytes = _LARGEST_DESCRIPTION, 0
         """The most that a reply may have; and all that has passed."""
 
@@ -87,18 +88,20 @@ class Mail:
 
     def gather(self, names: Collection[str], least: int, what: str, grace: float = 0.0) -> None:
         """Waits until so many of these are there, and then a while for the others."""
-        enough_since, told = None, None
+        enough_since = None
         while missing := sorted(set(names).difference(self.online())):
             now = time.monotonic()
             enough_since = (enough_since or now) if len(names) - len(missing) >= least else None
             if enough_since and now - enough_since >= grace:
                 return
-            if told != missing:
-                self.note(f"for {what}", told := missing)
+            self.note(f"for {what}", missing)
             time.sleep(_GLANCE)
 
     def note(self, what: str, names: list[str]) -> None:
-        self._note(f"{what}: {', '.join(names[:_NAMED])}{', ...' * (len(names) > _NAMED)}")
+        """Says whom the server waits for, when that changes."""
+        is_new, self._noted = (what, names) != self._noted, (what, names)
+        if names and is_new:
+            self._note(f"{what}: {', '.join(names[:_NAMED])}{', ...' * (len(names) > _NAMED)}")
 
 
 def _size(parts: Parts) -> int:

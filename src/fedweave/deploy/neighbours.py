@@ -73,12 +73,11 @@ class Neighbours:
             inbox.clear()
 
     def _listen(self, waits: bool) -> None:
-        state, deadline, told = self.head.state, time.monotonic() + self._mail.patience.timeout, None
+        state, deadline = self.head.state, time.monotonic() + self._mail.patience.timeout
         while waits and (late := [name for name, own in self._inboxes.items() if own.may_yet_get(state.sequence)]):
             if time.monotonic() > deadline:
                 break
-            if late != told:
-                self._mail.note("for heads", told := late)
+            self._mail.note("for heads", late)
             self._mail.glance()
         ignored = len(state.ignored)
         for name, inbox in self._inboxes.items():

@@ -1,6 +1,7 @@
 """A site's own rows: reading them, describing them, and encoding them as the sites agreed."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,13 @@ from fedweave.data.preprocessing import Moments, TokenIds
 from fedweave.data.samples import Categories, Targets
 from fedweave.data.settings import DataSettings
 from fedweave.data.sources import naming, read_samples
-from fedweave.data.tables.encoding import Table
+from fedweave.data.tables.cells import NO_NUMBER
+from fedweave.data.tables.encoding import Summary, Table
+from fedweave.data.tables.reader import FEW_CLASSES, may_identify
 from fedweave.data.texts import TextEncoding, Texts
 from fedweave.deploy.form import ColumnForm, Form, require_fit
 from fedweave.deploy.plan import Plan
+from fedweave.privacy.secure.terms import LEAST_BATCH
 from fedweave.runs.reading import read_experiment
 from fedweave.runs.run import owned_rows
 
@@ -32,12 +36,17 @@ class _SiteData(DataSettings):
 class OwnRows:
     """They are split into training and test rows as a simulation splits the client of this name."""
 
-    def __init__(self, plan: Plan, site: int, path: str) -> None:
-        """An experiment file as `path` stands for the rows that it deals to this client."""
-        self._plan, self._data, name = plan, plan.experiment.data, plan.roster.names[site]
+    def __init__(self, plan: Plan, site: int, path: str, reading: Mapping[str, Any]) -> None:
+        """An experiment file as `path` stands for the rows that it deals to this client.
+
+        `reading` has the keys of `[data]` that differ for this site's file.
+        """
+        self._plan, self._data, name = plan, plan.experiment.data.model_copy(update=reading), plan.roster.names[site]
         rows = owned_rows(read_experiment(Path(path))) if path.endswith(".toml") else self._read(path, name)
         own = np.flatnonzero(rows.owners.codes == position("client", name, rows.owners.names, "clients"))
         own = own[shuffled_ranks(rows, self._data, plan.experiment.seed)[own].argsort()]
+        if plan.roster.classes and rows.targets.task == "classification":  # now, since its size is sent
+            own = own[self._codes_among(plan.roster.classes, rows.targets.only(own).labels) >= 0]
         if len(own) < self._data.min_rows:
             raise ValueError(f"{path}: data.min_rows is {self._data.min_rows:,}, and there are {len(own):,} rows")
         tested = int(share_to_test(np.array(len(own)), self._data.test_share))
@@ -54,7 +63,9 @@ class OwnRows:
         x, trained, values = self._lined_up(agreed), self._places[self._is_trained], self._targets.values
         moments = [Moments(len(trained))]
         if self._plan.fits_inputs and agreed.inputs == "table":
-            moments += [each.moments for each in x.summaries(trained)]
+            for column, (_, _, own, _) in zip(agreed.columns, x.summaries(trained), strict=True):
+                hides = own.rows >= self._plan.roster.least_rows or column.sites >= LEAST_BATCH
+                moments.append(own if hides else Moments(0))  # a total over a few cells would give them away
         elif self._plan.fits_inputs and agreed.inputs == "array":
             moments += array_moments(x, trained, self._plan.reads_sequences)
         if self._plan.scales_targets(agreed) and values is not None:
@@ -64,7 +75,9 @@ class OwnRows:
     def encoded(self, agreed: Form, blank: Federation) -> tuple[Rows, Rows]:
         """The training and the test rows. `blank` has the encoding."""
         require_fit(self.form, agreed)
-        targets = self._recoded(agreed) if agreed.task == "classification" else self._targets
+        targets = self._targets
+        if agreed.task == "classification":
+            targets = Targets(Categories(self._codes_among(agreed.classes, targets.labels), agreed.classes))
         if blank.scale and targets.values is not None:
             targets = targets._replace(values=blank.scale.apply(targets.values))
         parts = [np.flatnonzero(part & (targets.labels.codes >= 0)) for part in (self._is_trained, ~self._is_trained)]
@@ -91,14 +104,9 @@ class OwnRows:
             "targets": () if targets.values is None else targets.values.shape[1:],
         }
         if targets.task == "classification" and not plan.roster.classes:
-            facts["classes"] = [targets.labels.names[code] for code in np.unique(targets.labels.codes)]
+            facts["classes"] = self._classes()
         if isinstance(x, Table):
-            columns = [
-                ColumnForm(
-                    name=name, kind=kind if x.columns[name].count() else None, categories=common * plan.fits_inputs
-                )
-                for name, kind, _, common in x.summaries(trained, plan.roster.least_rows)
-            ]
+            columns = (self._column(each, x) for each in x.summaries(trained, plan.roster.least_rows))
             return Form(inputs="table", columns=tuple(columns), **facts)
         facts["shape"] = x.shape[1:]
         if isinstance(x, Texts):
@@ -115,30 +123,46 @@ class OwnRows:
             return Form(inputs="tokens", values="integers", vocabulary=TokenIds.fit(x).vocabulary, **facts)
         return Form(inputs="array", values="bytes" if x.dtype == np.uint8 else "numbers", **facts)
 
+    def _classes(self) -> list[int | str]:
+        labels = self._targets.labels
+        names = [labels.names[code] for code in np.unique(labels.codes)]
+        numbers = [name for name in names if isinstance(name, int)]
+        if not self._data.task and 2 * len(numbers) > len(labels.codes) and max(numbers) - min(numbers) > FEW_CLASSES:
+            raise ValueError(
+                "most rows have a label of their own, which would be sent as a class; the federation must be prepared "
+                "with --task or --classes"
+            )
+        return names
+
+    def _column(self, summary: Summary, table: Table) -> ColumnForm:
+        name, kind, _, common = summary
+        cells, named = table.columns[name].drop_nulls(), (*(self._data.features or ()), *(self._data.categorical or ()))
+        is_empty = cells.is_empty() or (kind == "category" and cells.is_in(NO_NUMBER).all())
+        is_told = self._plan.fits_inputs and (not may_identify(name) or key_of(name) in map(key_of, named))
+        return ColumnForm(name=name, kind=None if is_empty else kind, categories=common * is_told)
+
     def _lined_up(self, agreed: Form) -> Any:
-        """A table's columns under the agreed names. An empty one takes the agreed kind."""
+        """A table's columns under the agreed names and kinds. One of another kind was empty, here or everywhere."""
         if not isinstance(table := self._x, Table):
             return table
-        own, kinds = (
-            {key_of(name): name for name in table.kinds},
-            {each.name: each.kind or "number" for each in agreed.columns},
-        )
-        columns = (
-            table.columns[own[key_of(name)]].alias(name).cast(pl.String if kind == "category" else pl.Float64)
-            for name, kind in kinds.items()
-        )
-        return Table(pl.DataFrame(list(columns)), kinds)
+        own, columns = {key_of(name): name for name in table.kinds}, []
+        kinds = {each.name: each.kind or "number" for each in agreed.columns}
+        for name, kind in kinds.items():
+            cells, blank = table.columns[own[key_of(name)]], pl.String if kind == "category" else pl.Float64
+            columns.append(
+                (cells if table.kinds[cells.name] == kind else cells.clear(len(cells)).cast(blank)).alias(name)
+            )
+        return Table(pl.DataFrame(columns), kinds)
 
-    def _recoded(self, agreed: Form) -> Targets:
-        """A class that the sites did not agree on gets -1."""
-        labels = self._targets.labels
-        own, known = (tidy(pl.Series(list(map(str, names)))).to_list() for names in (labels.names, agreed.classes))
+    def _codes_among(self, classes: Sequence[int | str], labels: Categories) -> np.ndarray:
+        """A row of any other class gets -1."""
+        own, known = (tidy(pl.Series(list(map(str, names)))).to_list() for names in (labels.names, classes))
         places = {} if self._data.match_case else {name.lower(): at for at, name in enumerate(known)}
         exact = {name: at for at, name in enumerate(known)}
         codes = np.array([exact.get(name, places.get(name.lower(), -1)) for name in own])[labels.codes]
         if (strays := codes < 0).any():
             problem = f"the federation's classes are {', '.join(known[:20])}, and not {own[labels.codes[strays][0]]!r}"
-            if strays[self._is_trained if self.sizes[0] else slice(None)].all():
+            if strays.all():
                 raise ValueError(problem)
             warnings.warn(f"left out {strays.sum():,} rows: {problem}", stacklevel=2)
-        return Targets(Categories(codes, agreed.classes))
+        return codes

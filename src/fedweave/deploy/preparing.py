@@ -24,6 +24,7 @@ from fedweave.deploy.keys import (
 from fedweave.deploy.packing import pack
 from fedweave.deploy.plan import Plan, cluster_in, neighbours_in
 from fedweave.runs.experiment import Experiment
+from fedweave.runs.explaining import explain
 
 SERVER, SHEET = "server", "README.md"
 LEAST_ROWS = 5
@@ -66,6 +67,7 @@ def prepare(
     cluster: str | None = None,
     classes: Sequence[str] | None = None,
     least_rows: int = LEAST_ROWS,
+    included: Sequence[Path] = (),
 ) -> App:
     """One that is refused leaves no folder behind."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -79,7 +81,7 @@ def prepare(
         server, certificate = (draft := Path(drafts, "federation")) / SERVER, make_certificate(address.host)
         facts = {"address": address, "authority": certificate.authority.decode(), "cluster": cluster}
         facts |= {"server": make_keys(SERVER, server / KEYS).public, "classes": classes, "least_rows": least_rows}
-        pack(experiment, _roster(draft, everyone, facts), server / APP)
+        pack(experiment, _roster(draft, everyone, facts), server / APP, included)
         write_bytes(server / KEYS / CERTIFICATE, certificate.chain)
         write_bytes(server / KEYS / CERTIFICATE_KEY, certificate.key, private=True)
         _hand_out(Plan(App(server / APP)), draft)
@@ -116,7 +118,7 @@ def _roster(federation: Path, parties: Mapping[Role, Sequence[Party]], facts: di
     try:
         return Roster.model_validate(facts | cards)
     except ValidationError as error:
-        raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        raise ValueError(explain(error)) from None
 
 
 def _hand_out(plan: Plan, federation: Path) -> None:

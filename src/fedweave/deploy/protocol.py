@@ -232,7 +232,7 @@ class Trained(Letter):
     rows: Count = Field(default=1, ge=1)
     loss: float | None = 0.0
     steps: Count = 0
-    effective_steps: float = Field(default=1.0, gt=0, le=1e12)
+    effective_steps: float = Field(default=1.0, ge=1e-6, le=1e12)
     validation: tuple[float | None, float | None] = (None, None)
     extra: bytes = b""
 

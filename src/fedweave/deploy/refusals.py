@@ -1,10 +1,14 @@
 """Refusing what only a simulation can do, before any party is asked to approve it."""
 
+from fedweave.core.loading import is_reference
+from fedweave.core.measures import ACCURACY, LOSS, Measure
 from fedweave.core.parts import Need
 from fedweave.deploy.app import Roster
+from fedweave.engine.losses import loss_of
 from fedweave.methods.schedules.delayed import Delayed
 from fedweave.runs.experiment import Experiment
 from fedweave.runtimes.private.leaks import refuse_leaks
+from fedweave.runtimes.scorers import BUILT_IN, named_metrics
 
 
 def check_deployable(experiment: Experiment, roster: Roster) -> None:
@@ -19,6 +23,11 @@ def check_deployable(experiment: Experiment, roster: Roster) -> None:
         (experiment.drift, "drift simulates data that changes; remove it, since each site reads its own"),
         (isinstance(method.schedule, Delayed), "the schedule delayed simulates lateness; use buffered"),
         (is_seeded, "every party knows the seed, so reproducible noise would hide nothing; remove that setting"),
+        (getattr(method.upload, "noise", 0), "the server knows the seed of an upload's noise; use method.privacy"),
+        (
+            experiment.target_accuracy and not (data.test_share or data.test_clients),
+            "target_accuracy needs test data",
+        ),
         (isinstance(data.public, float), "sites keep their rows, so data.public must be a file, not a share"),
         (
             method.pipeline().needs(Need.REPLAY) and (not data.standardise or data.private),
@@ -34,8 +43,19 @@ def check_deployable(experiment: Experiment, roster: Roster) -> None:
         if is_so:
             raise ValueError(problem)
     refuse_leaks(method, experiment)
+    _check_names(experiment)
     if privacy and is_secure and holders != privacy.key_holders:
         raise ValueError(
             f"the experiment has {privacy.key_holders} key holders, and {holders} are named; give each one's card with "
             "--holder, or change method.privacy.key_holders"
         )
+
+
+def _check_names(experiment: Experiment) -> None:
+    """A run checks these only once it has data."""
+    metrics = BUILT_IN if experiment.metrics is None else experiment.metrics
+    named_metrics([each for each in metrics if not is_reference(each)])
+    if not is_reference(experiment.loss):
+        loss_of(experiment.loss)
+    if stopping := experiment.early_stopping:
+        stopping.measure([ACCURACY, *(Measure(each.rpartition(":")[2], False) for each in metrics), LOSS])

@@ -12,8 +12,9 @@ from fedweave.deploy.mail import Mail, Patience, Post
 from fedweave.deploy.plan import Plan
 from fedweave.deploy.preparing import SERVER
 from fedweave.deploy.survey import agreement_of
-from fedweave.runs.folder import DATA, require_unused
+from fedweave.runs.folder import DATA, EXPERIMENT, require_unused
 from fedweave.runs.reading import with_settings
+from fedweave.runs.reporting import settings_in
 from fedweave.runtimes.checkpoint import LEDGER
 
 STATE = "state"
@@ -34,14 +35,16 @@ class Serving:
         self.folder = server_in(folder)
         self.plan, self.out, self.state = Plan(App(self.folder / APP)), out or self.folder / "run", self.folder / STATE
         self._keys, experiment = read_keys(self.folder / KEYS), self.plan.experiment
+        if (self.out / DATA).exists() and read_json(self.out / DATA).get("deployed"):
+            rounds = rounds or settings_in(self.out)["rounds"] if (self.out / EXPERIMENT).exists() else rounds
+        else:
+            require_unused(self.out)
         if rounds not in (None, experiment.rounds):
             if experiment.method.is_differential:
                 raise ValueError(
                     "the sites planned their noise for the app's rounds, so a private run takes no --rounds"
                 )
             self.plan.experiment = with_settings(experiment, {"rounds": rounds})
-        if not ((self.out / DATA).exists() and read_json(self.out / DATA).get("deployed")):
-            require_unused(self.out)
         if experiment.method.is_differential:
             self._keep_to_one_run()
 

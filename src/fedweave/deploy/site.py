@@ -105,6 +105,13 @@ class _Work:
             (settings := plan.settings(agreement)),
         )
         train, test = rows.encoded(agreement.form, made.data)
+        if site in plan.trainers and not size_of(train):
+            raise ValueError("none of this site's training rows is of a class that the sites agreed on")
+        if settings.method.local.protects_records and size_of(train) != agreement.rows.get(site, 0):
+            raise ValueError(
+                f"the run's epsilon is for the {agreement.rows.get(site, 0):,} training rows that this site had at the "
+                f"start, and it now has {size_of(train):,}; put those back"
+            )
         other = _two_of(train if size_of(train) else test)
         own = {
             part: given and {name: mine if name == self._name else other for name in given}

@@ -19,12 +19,14 @@ from fedweave.deploy.protocol import Letter, as_block, checked, model_block, mod
 from fedweave.engine.engine import Engine
 from fedweave.engine.job import Job
 from fedweave.privacy.quantile import Cut
+from fedweave.runtimes.setbacks import warn
 from fedweave.runtimes.timeline import Trips
 
 Value = TypeVar("Value")
 
 _ROOM = 8  # times the model's bytes: for an update, its buffers in a secure sum, and what goes beside it
 _ROOM_BESIDE = 1 << 24
+_LONGEST_BENCH = 600.0  # seconds
 
 
 class Sites:
@@ -33,7 +35,8 @@ class Sites:
     def __init__(self, job: Job, agreement: Agreement, mail: Mail, is_guarded: bool) -> None:
         self._job, self._agreement, self._mail, self._names = job, agreement, mail, job.train.names
         self._first_reply = says.Done if is_guarded else says.Answered if job.pipeline.asks else says.Trained
-        self._under_way: dict[int, Sent] = {}
+        self._under_way: dict[int, tuple[Task, Sent]] = {}
+        self._excused, self._benched = frozenset[int](), dict[int, tuple[float, float]]()
         self._replies: dict[int, Letter | str] = {}
         """By task, what has come and is not yet used, or why the turn has failed."""
         self._sample, model = _sample_upload(job), job.view.read(job.model)
@@ -43,14 +46,16 @@ class Sites:
         self.sizes: dict[str, int] = {}
         self.trips, self._clock = Trips(), 0.0
 
-    @property
-    def absent(self) -> set[int]:
-        online = self._mail.online()
-        return {client for client, name in enumerate(self._names) if name not in online}
+    def excused(self) -> frozenset[int]:
+        """Those that are not there, or are left alone for a while after a failure."""
+        online, now = self._mail.online(), time.monotonic()
+        away = {client for client, name in enumerate(self._names) if name not in online}
+        self._excused = frozenset(away | {client for client, (_, until) in self._benched.items() if now < until})
+        return self._excused
 
     def __bool__(self) -> bool:
         """An absent site may yet come."""
-        return bool(self._under_way or self.absent)
+        return bool(self._under_way or self._excused)
 
     def start(self, tasks: Sequence[Task]) -> None:
         self._clock = self._clock or time.monotonic() - self.trips.now
@@ -58,24 +63,30 @@ class Sites:
             turn = {key: getattr(task, key) for key in ("number", "version", "seed", "state")}
             turn |= {"model": self.block_of(task.start), "brief": as_block({"brief": task.brief})}
             letter = says.Begin(agreement=self._agreement, kept=self.kept(task.client), **turn)
-            self._under_way[task.number] = self._mail.send(self._names[task.client], letter)
+            self._under_way[task.number] = task, self._mail.send(self._names[task.client], letter)
 
     def advance(self) -> tuple[int, bool] | None:
-        self._mail.glance(self._under_way.values())
-        if (number := next((at for at, sent in self._under_way.items() if sent.is_over), None)) is None:
+        self._mail.note("for sites", [] if self._under_way else [self._names[at] for at in sorted(self._excused)])
+        self._mail.glance(sent for _, sent in self._under_way.values())
+        if (number := next((at for at, (_, sent) in self._under_way.items() if sent.is_over), None)) is None:
             return None
+        task, sent = self._under_way.pop(number)
         try:
-            self._replies[number] = self._mail.reply(self._under_way.pop(number), self._first_reply)
+            self._replies[number] = self._mail.reply(sent, self._first_reply)
         except Unanswered:
             return number, False
         except ValueError as error:
+            if self._first_reply is says.Done:  # as a failure, it would be charged, and would spoil a sum
+                warn(f"{self._names[task.client]} is left out: {error}")
+                self._bench(task.client)
+                return number, False
             self._replies[number] = str(error)
         return number, True
 
     def after_step(self, version: int, in_flight: dict[int, Task]) -> None:
         self.trips.now = time.monotonic() - self._clock if self._clock else self.trips.now
         for number in self._under_way.keys() - in_flight.keys():
-            self._under_way.pop(number).future.cancel()
+            self._under_way.pop(number)[1].future.cancel()
 
     def keep_only(self, buffered: Mapping[int, Task]) -> None:
         self._replies = {number: reply for number, reply in self._replies.items() if number in buffered}
@@ -122,9 +133,19 @@ class Sites:
                 if not isinstance(reply, kind):
                     raise ValueError(reply)
                 found[task.number] = read(task, reply)
+                self._benched.pop(task.client, None)
             except (Unanswered, ValueError) as error:
                 found[task.number] = self._replies[task.number] = str(error)
+                if task.client in self._benched:  # a buffer that cannot fill would never say so
+                    warn(f"{self._names[task.client]} has failed again: {error}")
+                self._bench(task.client)
         return found
+
+    def _bench(self, client: int) -> None:
+        """Twice as long after each failure in a row. A cohort asks once a round anyway."""
+        if self._job.pipeline.schedule.refills:
+            seconds = min(2 * self._benched.get(client, (0.5, 0))[0], _LONGEST_BENCH)
+            self._benched[client] = seconds, time.monotonic() + seconds
 
     def trained(self, task: Task, reply: says.Trained) -> tuple[Report, Tensor]:
         update, local = model_in(reply.update, task.start), self._job.pipeline.local
@@ -137,8 +158,8 @@ class Sites:
 
     def _answer(self, task: Task, reply: says.Answered) -> Answer:
         pipeline = self._job.pipeline
-        if reply.loss is None and pipeline.needs(Need.LOSSES):
-            raise ValueError("its loss is not finite")
+        if pipeline.needs(Need.LOSSES) and (reply.loss is None or (self._job.classifies and reply.loss < 0)):
+            raise ValueError("its loss is impossible")
         content = self._beside(reply.content, "content") if pipeline.local.defines("answer") else None
         return Answer(task.number, None, reply.rows, math.nan if reply.loss is None else reply.loss, content)
 

@@ -1,6 +1,6 @@
 """Hidden sums over real sites: added up by the server, or unmasked with the key holders."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -119,21 +119,28 @@ class _MaskedSum:
         approvals, problems = dict[int, bytes](), dict[int, str]()
         while waiting and len(approvals) < self.terms.threshold <= len(approvals) + len(waiting):
             mail.glance(waiting.values())
-            approvals |= self._answers({at: waiting.pop(at) for at in list(waiting) if waiting[at].is_over}, problems)
+            approvals |= self._answers(
+                {at: waiting.pop(at) for at in list(waiting) if waiting[at].is_over},
+                self._collector.check_approval,
+                problems,
+            )
         for sent in waiting.values():
             sent.future.cancel()
         while len(able := [at for at in (*approvals, *waiting) if at not in problems]) >= self.terms.threshold:
             requests = self._collector.requests(approvals, able[: self.terms.threshold])
             letters = {at: mail.send(names[at], letter(says.Unmask, at, each)) for at, each in requests.items()}
-            if len(answers := self._answers(letters, problems)) == len(letters):
+            if len(answers := self._answers(letters, self._collector.masks_in, problems)) == len(letters):
                 return self._collector.unmask(answers)
         raise Refusal("; ".join(f"{names[at]}: {problem}" for at, problem in problems.items()))
 
-    def _answers(self, letters: dict[int, Sent], problems: dict[int, str]) -> dict[int, bytes]:
+    def _answers(
+        self, letters: dict[int, Sent], check: Callable[[int, bytes], object], problems: dict[int, str]
+    ) -> dict[int, bytes]:
         answers = {}
         for holder, sent in letters.items():
             try:
-                answers[holder] = self._mail.reply(sent, says.Masked).content
+                check(holder, content := self._mail.reply(sent, says.Masked).content)
+                answers[holder] = content
             except (Unanswered, ValueError) as error:
                 problems[holder] = str(error)
         return answers

@@ -18,13 +18,21 @@ def agreement_of(plan: Plan, mail: Mail, state: Path) -> Agreement:
         return Agreement.model_validate(read_json(file))
     if not (draft := state / "survey.json").exists():
         write_json(draft, _described(plan, mail))
-    survey, totals = read_json(draft), []
+    survey, replies = read_json(draft), {}
     if not plan.experiment.data.private:
         request = says.AddUp.model_validate({key: survey[key] for key in ("form", "founders")})
-        replies = _from_each(mail, [plan.roster.names[at] for at in request.founders], request, says.Masked)
-        totals = unmasked({name: reply.content for name, reply in replies.items()})
-    agreement = Agreement(form=survey["form"], totals=tuple(totals), rows=survey["rows"])
-    plan.materials(agreement)  # refuses one that makes no model, before it is kept
+        mail.gather(founders := [plan.roster.names[at] for at in request.founders], len(founders), "the first sites")
+        replies = _from_each(mail, founders, request, says.Masked)
+    try:
+        totals = unmasked({name: reply.content for name, reply in replies.items()}) if replies else []
+        agreement = Agreement(form=survey["form"], totals=tuple(totals), rows=survey["rows"])
+        plan.materials(agreement)  # refuses one that makes no model, before it is kept
+    except ValueError as error:
+        if not replies:
+            draft.unlink()
+        raise ValueError(
+            f"{error}{'. Sites give their totals once, so prepare a new federation' * bool(replies)}"
+        ) from error
     write_bytes(file, agreement.model_dump_json().encode())
     return agreement
 
@@ -40,7 +48,18 @@ def _described(plan: Plan, mail: Mail) -> dict[str, object]:
     mail.gather(trainers, 1 if experiment.data.private else fewest_founders(len(trainers)), "sites that train")
     present = names if least is None else [name for name in names if name in mail.online()]
     replies = _from_each(mail, present, says.Describe(), says.Described)
-    form = merged({name: each.form for name, each in replies.items()}, plan.roster.classes, experiment.data.match_case)
+    try:
+        form = merged(
+            {name: each.form for name, each in replies.items()}, plan.roster.classes, experiment.data.match_case
+        )
+        if (
+            form.inputs == "table"
+            and plan.fits_inputs
+            and not any(each.categories or each.kind in ("number", "date") for each in form.columns)
+        ):
+            raise ValueError(f"no column has numbers, or a category that {plan.roster.least_rows} rows of a site share")
+    except ValueError as error:
+        raise ValueError(f"{error}. A site that mends its file must then join again") from error
     founders = [at for at in plan.trainers if names[at] in replies]
     rows = {str(at): size for at in founders if (size := replies[names[at]].rows)}
     return {"form": form.model_dump(mode="json"), "founders": founders, "rows": rows}

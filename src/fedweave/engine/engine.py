@@ -107,6 +107,9 @@ class Engine:
 
         return self._on_cores(score_chunk, chunks)
 
+    def connect(self) -> None:
+        """Reach the workers now, rather than at the first work."""
+
     def close(self) -> None:
         self._team.close()
 

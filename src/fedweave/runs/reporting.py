@@ -45,7 +45,7 @@ def report_of(folders: Sequence[Path]) -> Report:
 
 
 def _findings_of(folder: Path) -> Findings:
-    summary, settings = read_summary(folder), _settings_in(folder)
+    summary, settings = read_summary(folder), settings_in(folder)
     measures = [Measure(name, better == "lower") for name, better in summary["better"].items()]
     about, recur = {str(folder): settings}, "partition" not in settings
     if (folder / DOMAINS).exists():
@@ -64,7 +64,7 @@ def _findings_of(folder: Path) -> Findings:
         return Findings.of([outcome], labels, measures, about, clients_recur=recur, notes=notes)
     trials = read_csv(folder / TRIALS, _TEXT)
     firsts = trials.drop_nulls("folder").unique("method", keep="first", maintain_order=True)
-    about |= {f"{method}, in {own}": _settings_in(folder / own) for method, own in firsts["method", "folder"].rows()}
+    about |= {f"{method}, in {own}": settings_in(folder / own) for method, own in firsts["method", "folder"].rows()}
     tables = {TUNING: read_csv(folder / TUNED, _TEXT)} if (folder / TUNED).exists() else {}
     return Findings(trials, history, clients, labels, measures, about, recur, tables=tables, notes=notes)
 
@@ -119,7 +119,7 @@ def _together(folders: list[Path], parts: list[Findings]) -> Findings:
 def _test_fingerprints(folder: Path) -> list[tuple[int, str | None]]:
     """With each run's seed. A file may have changed between two runs that name it."""
     runs = [file.parent for file in folder.glob(f"trials/*/{EXPERIMENT}")] or [folder]
-    return [(_settings_in(run)["seed"], read_json(run / DATA)["fingerprint"].get("test")) for run in runs]
+    return [(settings_in(run)["seed"], read_json(run / DATA)["fingerprint"].get("test")) for run in runs]
 
 
 def _renamed(findings: Findings, names: dict[str, str]) -> Findings:
@@ -130,7 +130,7 @@ def _renamed(findings: Findings, names: dict[str, str]) -> Findings:
     return replace(findings, **tables)
 
 
-def _settings_in(folder: Path) -> dict[str, Any]:
+def settings_in(folder: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text_of((folder / EXPERIMENT).read_bytes()))
     except ValueError as error:

@@ -12,6 +12,8 @@ from fedweave.runtimes.settings import RunSettings
 
 Row = dict[str, Any]
 
+_FIRST_COLUMNS = {"round": pl.Int64, "seconds": pl.Float64}
+
 
 def traffic(step: Step, state: ServerState, now: float, trip_bytes: tuple[int, int]) -> Row:
     (down, up), staleness = trip_bytes, [task.staleness for task in step.tasks]
@@ -39,6 +41,6 @@ def is_better(row: Row, best: Row, settings: RunSettings, watched: Measure | Non
 
 def history_table(rows: list[Row]) -> pl.DataFrame:
     """The many columns by class and by layer come last."""
-    history = pl.DataFrame(rows or {"round": [], "seconds": []}, infer_schema_length=None)
+    history = pl.DataFrame(rows, infer_schema_length=None) if rows else pl.DataFrame(schema=_FIRST_COLUMNS)
     history = history.cast({name: pl.Float64 for name, kind in history.schema.items() if kind == pl.Null})
     return history.select(sorted(history.columns, key=lambda name: name.startswith((CLASS_COLUMN, LAYER_COLUMN))))

@@ -104,7 +104,7 @@ def _mean_by(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
     return np.bincount(groups, values, count) / np.bincount(groups, minlength=count)
 
 
-_BUILT_IN: dict[str, tuple[Any, bool]] = {
+BUILT_IN: dict[str, tuple[Any, bool]] = {
     "auc": (_auc, False),
     "balanced_accuracy": (_balanced_accuracy, False),
     "rmse": (_rmse, True),
@@ -137,9 +137,9 @@ def _name(given: GivenMetric) -> str:
 
 def _metric(given: GivenMetric) -> Metric:
     if isinstance(given, str):
-        if spelling(given) not in _BUILT_IN:
-            raise unknown("metric", given, _BUILT_IN)
-        return _AllAtOnce(*_BUILT_IN[spelling(given)])
+        if spelling(given) not in BUILT_IN:
+            raise unknown("metric", given, BUILT_IN)
+        return _AllAtOnce(*BUILT_IN[spelling(given)])
     if not (isinstance(given, Metric) or callable(given)):
         raise ValueError(f"a metric is a name or a function of (output, target), not {given!r}")
     return given if isinstance(given, Metric) else Metric(given)

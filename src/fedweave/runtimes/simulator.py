@@ -4,6 +4,7 @@ from fedweave.engine.engine import Choice, Engine
 from fedweave.runtimes.engines import engine_for
 from fedweave.runtimes.examiners import EngineExaminer, Examiner
 from fedweave.runtimes.footprint import require_room
+from fedweave.runtimes.history import Row
 from fedweave.runtimes.private.arrangement import Arrangement
 from fedweave.runtimes.private.contributors import SimulatedContributors
 from fedweave.runtimes.timeline import Timeline, Trips
@@ -12,6 +13,11 @@ from fedweave.runtimes.training import Training
 
 class Simulation(Training):
     _clients: Engine
+
+    def train_round(self) -> Row | None:
+        if self.safeguards.is_private:  # a cluster that cannot be had must cost no budget
+            self._clients.connect()
+        return super().train_round()
 
     def _reach_clients(self) -> tuple[Engine, Choice]:
         engine, settings = engine_for(self.job, self.settings), self.settings

@@ -87,6 +87,7 @@ class Training(ABC):
             _check_for_leaving_out(settings, method)
         refuse_leaks(method, settings, setup.train, validates)
         self.measures, self.workers = measures_of(setup), settings.workers or available_cores()
+        self.workers = min(self.workers, available_cores()) if settings.ray else self.workers  # the others are actors
         self._watched = stopping.measure(self.measures) if stopping else None
         self._setup, self.settings, self._validates, self._name = setup, settings, validates, name_of(method)
         with _plain_torch(), use_cores(1):
@@ -228,9 +229,12 @@ class Training(ABC):
 
     @property
     def is_over(self) -> bool:
-        last, settings = self.history[-1] if self.history else {}, self.settings
-        has_ended = len(self.history) >= settings.rounds or self.progress.stopped_of == settings.rounds
-        return has_ended or settings.reached(last.get("accuracy")) or self.stopped_early or self.is_spent
+        has_ended = len(self.history) >= self.settings.rounds or self.progress.stopped_of == self.settings.rounds
+        return has_ended or self._has_reached_target or self.stopped_early or self.is_spent
+
+    @property
+    def _has_reached_target(self) -> bool:
+        return bool(self.history) and self.settings.reached(self.history[-1].get("accuracy"))
 
     @property
     def is_spent(self) -> bool:

@@ -16,7 +16,7 @@ Kind = Literal["number", "date", "category"]
 NO_NAME = ("", "na", "n/a", "n.a.", "#n/a", "nan", "null", "?")
 """Cells that stand for no value, in any letter case."""
 
-_NO_NUMBER = (*NO_NAME, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
+NO_NUMBER = (*NO_NAME, "none", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}")
 _SAMPLE = 2000
 _SECONDS_A_DAY = 86_400
 _YEARS_AHEAD = 5
@@ -52,7 +52,7 @@ class Cells:
         if cells.dtype != pl.String:
             return "number" if cells.dtype.is_numeric() else "date" if cells.dtype.is_temporal() else "category"
         cells = cells.drop_nulls()
-        sample = self._known(cells.gather_every(max(len(cells) // _SAMPLE, 1)), _NO_NUMBER).drop_nulls()
+        sample = self._known(cells.gather_every(max(len(cells) // _SAMPLE, 1)), NO_NUMBER).drop_nulls()
         with_point, with_comma = _readings(sample)
         if with_point.fill_null(with_comma).count() >= share * len(sample):
             return "number"
@@ -91,7 +91,7 @@ class Cells:
             return cells.dt.epoch("s") / _SECONDS_A_DAY
         if cells.dtype.is_temporal():
             return cells.cast(pl.Duration("ms")).dt.total_seconds() / _SECONDS_A_DAY
-        cells = self._known(cells.cast(pl.String), _NO_NUMBER)
+        cells = self._known(cells.cast(pl.String), NO_NUMBER)
         if (others := ~cells.str.contains(_DATE)).any():
             raise self._refusal(cells, others.arg_true()[0], "which is no date, as the column's other cells are")
         standard = cells.str.replace("T", " ").str.replace(r"^(\d{4}-\d\d-\d\d)$", "$1 00:00:00")
@@ -115,7 +115,7 @@ class Cells:
         if values.null_count() == cells.null_count():
             return values
         places = (values.is_null() & cells.is_not_null()).arg_true()
-        known = self._known(cells[places], _NO_NUMBER)
+        known = self._known(cells[places], NO_NUMBER)
         with_point, with_comma = _readings(known)
         mark = pl.Series(self._sheet.marks, dtype=pl.String).gather(self._sheet.file_of[places.to_numpy()])
         if (ambiguous := (with_point != with_comma) & mark.is_null()).any():

@@ -25,7 +25,7 @@ _ID = re.compile(r"(?i:(.*[\s_.-])?id)|.*[a-z]I[Dd]")
 _NUMBERING = re.compile(
     r"(?i).*(id|idx)|.+[\s_.-](no|nr|num|number)\.?|index|unnamed: 0|row|no\.|nr\.?|#|subject|patient"
 )
-_FEW_CLASSES, _MANY_VALUES = 20, 100
+FEW_CLASSES, _MANY_VALUES = 20, 100
 _MOSTLY = 0.9
 
 
@@ -120,7 +120,7 @@ def _targets(sheet: Sheet, cells: Cells, label: str, data: DataSettings) -> Targ
         exact = data.match_case or sheet.cells[label].dtype == pl.Enum
         labels = categories_of(cells.names(label), f"the label {label!r}", exact)
         lone = np.flatnonzero(np.bincount(labels.codes)[labels.codes] == 1)
-        if len(lone) and len(labels.codes) > _FEW_CLASSES * len(labels.names) / 2:
+        if len(lone) and len(labels.codes) > FEW_CLASSES * len(labels.names) / 2:
             name = labels.names[labels.codes[lone[0]]]
             warnings.warn(
                 f"{data.path}: {sheet.where(lone[0])} alone has the label {name!r}; is it misspelt?", stacklevel=2
@@ -129,7 +129,7 @@ def _targets(sheet: Sheet, cells: Cells, label: str, data: DataSettings) -> Targ
     values, task = cells.numbers(label).to_numpy(), data.task
     distinct = np.unique(values)
     counts_up = distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct)
-    if not task and len(distinct) > _FEW_CLASSES and not counts_up and (distinct == distinct.round()).all():
+    if not task and len(distinct) > FEW_CLASSES and not counts_up and (distinct == distinct.round()).all():
         if len(distinct) <= _MANY_VALUES:
             raise ValueError(
                 f"the label {label!r} has {len(distinct)} different whole numbers, which may be classes or amounts; "
@@ -140,8 +140,9 @@ def _targets(sheet: Sheet, cells: Cells, label: str, data: DataSettings) -> Targ
 
 
 def _features(sheet: Sheet, cells: Cells, data: DataSettings, label: str, groups: list[str | None]) -> Any:
+    unwanted = [name for name in data.ignore or () if sheet.find(name) or not data.is_of_one_site]
     chosen, ignored, categorical = (
-        list(map(sheet.column, names or ())) for names in (data.features, data.ignore, data.categorical)
+        list(map(sheet.column, names or ())) for names in (data.features, unwanted, data.categorical)
     )
     if label in chosen:
         raise ValueError(f"{label!r} cannot be both a feature and the label")
@@ -157,18 +158,25 @@ def _features(sheet: Sheet, cells: Cells, data: DataSettings, label: str, groups
         raise ValueError("the table has no column to learn from")
     kinds: dict[str, Kind] = dict(zip(names, on_all_cores(cells.kind, names), strict=True))
     kinds |= {name: "category" for name in categorical if name in kinds}
+    if data.is_of_one_site:  # words such as `none` are no numbers, but may be a category that other sites have too
+        kinds |= {name: "category" for name in names if kinds[name] == "number" and not cells.numbers(name).count()}
     return Table(pl.DataFrame(on_all_cores(lambda name: cells.read(name, kinds[name]), names)), kinds)
+
+
+def may_identify(name: str) -> bool:
+    """By a column's name."""
+    return bool(_ID.fullmatch(name) or _NUMBERING.fullmatch(name))
 
 
 def _identifies(sheet: Sheet, name: str) -> bool:
     """Running numbers do under any name. So do names like `id`, and some others if no file has a value twice."""
     first = as_text(sheet.cells[name].head(_MANY_VALUES)).cast(pl.Int64, strict=False)
-    if len(first) > _FEW_CLASSES and (first.diff() == 1).sum() == len(first) - 1:
+    if len(first) > FEW_CLASSES and (first.diff() == 1).sum() == len(first) - 1:
         return True
-    if not (_ID.fullmatch(name) or _NUMBERING.fullmatch(name)):
+    if not may_identify(name):
         return False
     cells = as_text(sheet.cells[name])
     if cells.str.contains(r"^-?\d*[.,]0*[1-9]\d*$").any():
         return False
     distinct = pl.DataFrame({"cell": cells, "file": sheet.file_of}).n_unique()
-    return distinct == len(cells) or (bool(_ID.fullmatch(name)) and distinct > _FEW_CLASSES)
+    return distinct == len(cells) or (bool(_ID.fullmatch(name)) and distinct > FEW_CLASSES)

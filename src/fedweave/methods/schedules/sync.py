@@ -34,12 +34,13 @@ class Sync(Schedule):
         return math.ceil(rounds * min(self.cohort, clients) / clients)
 
     def select(self, roster: Roster, state: Any) -> tuple[list[int], Any]:
-        started = math.ceil(round(min((1 + self.over_selection) * self.cohort, len(roster.clients)), 6))
+        clients = roster.present
+        started = math.ceil(round(min((1 + self.over_selection) * self.cohort, len(clients)), 6))
         if roster.turns_left is None:
-            return draw_cohort(roster.clients, started, roster.random()), state
-        left = roster.turns_left[roster.clients]  # those with most go first, so that all last until the end
+            return draw_cohort(clients, started, roster.random()), state
+        left = roster.turns_left[clients]  # those with most go first, so that all last until the end
         chosen = np.argpartition(roster.random().random(len(left)) - left, started - 1)[:started]
-        return sorted(roster.clients[chosen[left[chosen] > 0]].tolist()), state
+        return sorted(clients[chosen[left[chosen] > 0]].tolist()), state
 
     def ready(self, roster: Roster, state: Any) -> bool:
         return not roster.in_flight or len(roster.buffered) >= self.cohort

@@ -58,7 +58,7 @@ class Collector:
         """By holder, what to ask of it. If one then fails to answer, ask again `among` the others."""
         terms, shares = self._terms, dict[int, list[bytes]]()
         for holder, signature in approvals.items():
-            verify(terms.key_of(holder), APPROVAL, self._batch, signature)
+            self.check_approval(holder, signature)
         present = set(approvals if among is None else among)
         if (count := min(len(approvals), len(present))) < terms.threshold:
             raise Refusal(f"{count} key holders answer, and the sum needs {terms.threshold}")
@@ -75,9 +75,15 @@ class Collector:
             raise Refusal("the sum needs an answer from every key holder that was asked")
         total = self._total.copy()
         for holder, answer in answers.items():
-            (envelope, signature), context = unpack(answer, 2), pack(self._batch, self._asked[holder])
-            verify(self._terms.key_of(holder), MASKS, context + digest(envelope), signature)
-            if len(masks := self._keys.open(MASKS, envelope, context)) != total.nbytes:
-                raise Refusal("the message is malformed")
-            total -= np.frombuffer(masks, "<u4")
+            total -= self.masks_in(holder, answer)
         return total.view("<i4") / self._terms.scale
+
+    def check_approval(self, holder: int, signature: bytes) -> None:
+        verify(self._terms.key_of(holder), APPROVAL, self._batch, signature)
+
+    def masks_in(self, holder: int, answer: bytes) -> np.ndarray:
+        (envelope, signature), context = unpack(answer, 2), pack(self._batch, self._asked[holder])
+        verify(self._terms.key_of(holder), MASKS, context + digest(envelope), signature)
+        if len(masks := self._keys.open(MASKS, envelope, context)) != self._total.nbytes:
+            raise Refusal("the message is malformed")
+        return np.frombuffer(masks, "<u4")

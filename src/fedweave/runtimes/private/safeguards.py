@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+import torch
 
-from fedweave.core.messages import Answer, Delivery, Task
+from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.server import Failure, Server, Step
 from fedweave.engine.job import Job
 from fedweave.privacy.budget import Budget, Spending
@@ -54,7 +55,7 @@ class Safeguards:
         )
         """For the tasks and the clock."""
         self.budget: Budget | None = None
-        self._is_charged, self._column = False, "epsilon" if self.is_private else "nominal_epsilon"
+        self.is_charged, self._column = False, "epsilon" if self.is_private else "nominal_epsilon"
 
     def go_on_from(self, spending: Spending | None, ledger: tuple[Path, str] | None) -> Spending | None:
         if not self._accounts:
@@ -79,15 +80,17 @@ class Safeguards:
         return self._clients.ask(tasks)
 
     def train(self, tasks: Sequence[Task]) -> Delivery:
+        if self._is_too_few(tasks):  # nobody uploads, so nobody's turn is spent
+            return Delivery([Report(task.number, state=task.state) for task in tasks], torch.empty(0))
         if not self.pipeline.asks:
             self._charge(tasks)
         return (self._hiding or self._clients).train(tasks)
 
     def step(self, server: Server) -> Step:
         hiding, state, tree = self._hiding, server.state, self.budget.spending.tree if self.budget else None
-        if self.hides_clients and not self._is_charged:  # an empty cohort gets its noise and its step too
+        if self.hides_clients and not self.is_charged:  # an empty cohort gets its noise and its step too
             self._charge([])
-        self._is_charged = False
+        self.is_charged = False
         if not hiding:
             return server.step()
         batch = server.batch
@@ -96,7 +99,7 @@ class Safeguards:
         failures = [Failure(step.round, task.client, why) for task in batch if (why := outcomes.get(task.number))]
         if not released and len(batch) < hiding.least:
             warn(
-                f"round {step.round}: {len(batch):,} uploads are too few for a secure sum, so the model stays; use "
+                f"round {step.round}: {len(batch):,} clients are too few for a secure sum, so the model stays; use "
                 f"over_selection, or a min_batch under {hiding.least:,}"
             )
         used = [task for task in step.tasks if outcomes.get(task.number, "rested") is None]
@@ -127,7 +130,10 @@ class Safeguards:
         own |= {"epsilon": accounts.epsilon(self.budget), "budget": accounts.settings.epsilon}
         return Guarantee(secure, accounts.unit, **own, **accounts.facts())
 
+    def _is_too_few(self, tasks: Sequence[Task]) -> bool:
+        return bool(self._hiding and self.pipeline.schedule.synchronous and len(tasks) < self._hiding.least)
+
     def _charge(self, tasks: Sequence[Task]) -> None:
         if self.budget:
             self.budget.charge([task.client for task in tasks])
-            self._is_charged = True
+            self.is_charged = True

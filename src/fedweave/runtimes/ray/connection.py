@@ -29,7 +29,7 @@ _SWITCHES = {
 def require_ray(address: str) -> None:
     """Raises a `ValueError` if Ray is missing, or nothing listens at `address`, which Ray would try for minutes."""
     if not find_spec("ray"):
-        raise ValueError("the setting ray needs its package: pip install 'fedweave[ray]'")
+        raise ValueError("the setting ray needs its package: pip install '.[ray]' in fedweave's clone")
     if address in ("local", "auto") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return
     host, _, port = address.rpartition(":")

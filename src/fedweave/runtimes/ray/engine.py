@@ -72,6 +72,9 @@ class RayEngine(Engine):
         stored = self._stored_model(model)
         return [*chain(*self._spread(score, self._branches(request.purpose, [each.clients for each in chunks])))]
 
+    def connect(self) -> None:
+        _ = self._pool
+
     def close(self) -> None:
         super().close()
         self._connected, self._loss_as_sent = None, []
