@@ -1,7 +1,7 @@
 """What every source of data gives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -100,7 +100,7 @@ def make_samples(
     return Samples(x, targets, owners, domains)
 
 
-def require_classes(names: Sequence[object]) -> None:
+def require_classes(names: Collection[object]) -> None:
     if not 2 <= len(names) <= MOST_CLASSES:
         raise ValueError(f"the labels must have 2 to {MOST_CLASSES:,} classes, but have {len(names):,}")
 
