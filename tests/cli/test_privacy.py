@@ -52,7 +52,7 @@ def test_the_files_beside_a_private_model_are_the_same_whatever_the_clients_hold
         files[-1].append({name: each.shape for name, each in load_file(f"run{at}/model.safetensors").items()})
     assert files[0] == files[1] and "training rows" not in shown and "train loss" not in shown
     assert 7.9 < summary("run1")["epsilon"] <= 8 and "lie outside that" in summary("run1")["privacy"]
-    assert "simulation&#39;s own evaluation" in Path("run1/report.html").read_text()
+    assert "run&#39;s own evaluation" in Path("run1/report.html").read_text()
     assert fw.predict("run1", "patients.csv")["prediction"].count() == len(other.drop_nulls())
     patients().write_csv("patients.csv")
     assert "the data has changed" in fedweave("resume run1", 2).output

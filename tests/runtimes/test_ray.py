@@ -311,7 +311,7 @@ def test_a_missing_package_or_cluster_is_named_before_any_training(monkeypatch):
         with pytest.raises(ValueError, match=r"no Ray cluster answers at 127\.0\.0\.1:"):
             fw.simulate(mlp(), TRAIN[:2], ray=f"127.0.0.1:{silent.getsockname()[1]}")
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ValueError, match=r"pip install 'fedweave\[ray\]'"):
+    with pytest.raises(ValueError, match=r"pip install '\.\[ray\]'"):
         fw.compare(mlp(), TRAIN[:2], TEST[:2], methods=["fedavg"], ray="local")
 
 
