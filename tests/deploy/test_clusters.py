@@ -54,3 +54,9 @@ def test_gossip_a_rule_and_distillation_are_as_simulated(options):
 def test_a_head_with_other_classes_is_not_mixed_in():
     for result in run_both(of_south="--classes well,worse").values():
         assert result.history["heard"].to_list() == [None, 0, 0]
+
+
+def test_a_private_head_promises_nothing_of_its_neighbours_sites():
+    private = "--set clusters.north.method.privacy={epsilon=8,delta=1e-3,clip=1,max_participations=3}"
+    results = run_both(private)
+    assert "of this cluster, and of no other" in str(results["north"].privacy) and results["south"].privacy is None

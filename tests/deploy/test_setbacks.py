@@ -135,6 +135,8 @@ def test_one_site_joins_late_and_another_leaves_and_returns(options, holders):
     result = federation.run(post, come_and_go, min_sites=4)
     assert ["s4" in each for each in seen[:3]] == [False, False, True]
     assert ["s0" in each for each in seen[2:5]] == [False, False, True]
+    assert result.history["tested"].to_list() == [4, 4, 4, 4, 5, 5]
+    assert "test figures of these rounds: 1, 2, 3, 4." in (federation.out / "report.html").read_text(encoding="utf-8")
     assert result.round == 6 and all(by_site(result, "updates").values()) and all(by_site(result, "test_rows").values())
 
 

@@ -107,7 +107,9 @@ class Deployment(Training):
             .alias(name)
             for name in ("train_rows", "test_rows")
         )
-        return replace(result, clients=result.clients.with_columns(sizes), labels=result.labels.clear(), personal={})
+        privacy = result.privacy and replace(result.privacy, of_cluster=bool(self._neighbours))
+        clients, labels = result.clients.with_columns(sizes), result.labels.clear()
+        return replace(result, clients=clients, labels=labels, personal={}, privacy=privacy)
 
     def _reach_clients(self) -> tuple[Sites, Choice]:
         sites = Sites(self.job, self._agreement, self._mail, self._plan.is_guarded)
@@ -163,19 +165,21 @@ class Deployment(Training):
         Unless the figures decide something, they are filled in when they come, and rounds until then have none.
         """
         settings, test, examiner = self.settings, self._evaluations.get("test"), self._examiners.get("test")
+        if not (test and examiner):
+            return super()._scores(round_, in_full)
+        is_cohort = self.schedule.synchronous and not getattr(self.schedule, "over_selection", 0)
         decides = settings.early_stopping or settings.target_accuracy
-        is_awaited = self.schedule.synchronous and not getattr(self.schedule, "over_selection", 0)
-        if is_awaited or decides or not (test and examiner):
-            return super()._scores(round_, in_full)
-        is_last = in_full or round_ >= settings.rounds
-        if self._unscored and (is_last or all(sent.is_over for sent in self._unscored[1].values())):
+        waits = is_cohort or decides or in_full or round_ >= settings.rounds
+        if self._unscored and (waits or all(sent.is_over for sent in self._unscored[1].values())):
             (earlier, letters), self._unscored = self._unscored, None
-            self.history[earlier - 1] |= test.figures(examiner.marks(letters, earlier), earlier)
-        if is_last:
-            return super()._scores(round_, in_full)
+            marks = examiner.marks(letters, earlier)
+            self.history[earlier - 1] |= test.figures(marks, earlier) | {"tested": len(marks.clients)}
+        if waits:
+            scores, is_scored = super()._scores(round_, in_full), in_full or test.is_due(round_)
+            return scores | {"tested": len(test.latest.clients) if is_scored and test.latest else None}
         if test.is_due(round_) and not self._unscored:
             self._unscored = round_, examiner.request(self.current, test.sampled, round_, test.states())
-        return dict.fromkeys(test.columns)
+        return dict.fromkeys([*test.columns, "tested"])
 
     def _finish(self) -> None:
         """Every party that is there gets word, and a site the model."""

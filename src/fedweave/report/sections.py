@@ -140,8 +140,14 @@ class Sections:
             )
         elif has(self._findings.history, "train_loss"):
             charts.append({"": curves("round", "train_loss", "round", "training loss")})
-        text = "Every client counts the same. A trip is one client's turn, and time is the simulated clock's."
+        clock = "in real seconds" if self._is_deployed else "the simulated clock's"
+        text = f"Every client counts the same. A trip is one client's turn, and time is {clock}."
         return Section("Progress", text + " Lines are means over seeds." * (self._seeds > 1), charts)
+
+    @property
+    def _is_deployed(self) -> bool:
+        trials = self._findings.trials
+        return "engine" in trials.columns and (trials["engine"] == "sites").all()
 
     def _by_method(self, table: pl.DataFrame, key: str, measure: Measure) -> pl.DataFrame:
         """A row for each value of `key` and a column per method, with the best method's worst rows first."""
@@ -264,7 +270,11 @@ class Sections:
         rows = [
             [name, *(f"{value:,.1f}".removesuffix(".0") for value in values)] for name, *values in means.iter_rows()
         ]
-        return Section("Cost", "Per run. Seconds are those of the simulation.", tables=[Table(header, rows)])
+        return Section(
+            "Cost",
+            "Per run." + " Seconds are those of the simulation." * (not self._is_deployed),
+            tables=[Table(header, rows)],
+        )
 
 
 def plain_table(table: pl.DataFrame, caption: str = "") -> Table:

@@ -33,6 +33,7 @@ _TEXT = (
     "personal_model",
 )
 _ABOUT_THE_FILE = ("format_version", "fedweave", "status", "method", "better")
+_ROUNDS_NAMED = 10
 _SPLIT = ("data", "partition", "drift")
 _INCIDENTAL = ("seed", "workers", "ray", "checkpoint_every", "tensorboard", "on_round")
 
@@ -58,6 +59,7 @@ def _findings_of(folder: Path) -> Findings:
         parts = [_renamed(part, dict.fromkeys(part.methods, name)) for name, part in heads.items()]
         return between_clusters(parts, table, about, notes)
     history, clients, labels = (read_csv(folder / name, _TEXT) for name in (HISTORY, CLIENTS, LABELS))
+    notes += [] if settings.get("eval_clients") else _absences(history)
     if "compare" not in settings:
         figures = {key: value for key, value in summary.items() if key not in _ABOUT_THE_FILE}
         outcome = Outcome(summary["method"], settings["seed"], figures, history, clients)
@@ -67,6 +69,14 @@ def _findings_of(folder: Path) -> Findings:
     about |= {f"{method}, in {own}": settings_in(folder / own) for method, own in firsts["method", "folder"].rows()}
     tables = {TUNING: read_csv(folder / TUNED, _TEXT)} if (folder / TUNED).exists() else {}
     return Findings(trials, history, clients, labels, measures, about, recur, tables=tables, notes=notes)
+
+
+def _absences(history: pl.DataFrame) -> list[str]:
+    """A deployed run's curve jumps where a site was not scored."""
+    if "tested" not in history.columns or not len(short := history.filter(pl.col("tested") < pl.col("tested").max())):
+        return []
+    rounds = ", ".join(map(str, short["round"][:_ROUNDS_NAMED])) + ", ..." * (len(short) > _ROUNDS_NAMED)
+    return [f"Some sites are missing from the test figures of these rounds: {rounds}."]
 
 
 def _of_left_out(folder: Path, about: dict[str, dict[str, Any]], measures: list[Measure]) -> Findings:

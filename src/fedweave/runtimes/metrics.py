@@ -27,7 +27,7 @@ RESERVED = {
     *METRICS,
     *("round", "seconds", "clients", "failed", "lost", "discarded", "virtual_time", "trips", "bytes_sent", "staleness"),
     *("client", "domain", "method", "seed", "status", "loss", "updates", "slowness", "engine", "epsilon", "train_loss"),
-    *("nominal_epsilon", "delta", "noise_multiplier", "mechanism", "privacy", "cluster"),
+    *("nominal_epsilon", "delta", "noise_multiplier", "mechanism", "privacy", "cluster", "tested"),
 }
 """Columns of the history and of the other tables, which no metric may take."""
 
