@@ -176,11 +176,7 @@ def test_a_slow_evaluation_does_not_hold_up_a_buffered_run():
     assert history["accuracy"].is_null().to_list() == [False, True, True, False]
 
 
-@pytest.mark.parametrize("method", ["craft", "scaffold", "ditto"])
-def test_a_crashed_server_ends_as_one_that_did_not(method):
-    """Sites have already taken the turn that it forgets, and must go back to their states from before."""
-    (steady := federated(f"--method {method}", out="steady")).run()
-    federation = federated(f"--method {method}")
+def crash_in_round_two(federation):
     post = federation.post()
 
     def crash(name, letter, reply):
@@ -191,6 +187,15 @@ def test_a_crashed_server_ends_as_one_that_did_not(method):
     post.meddle = crash
     with pytest.raises(Crash):
         federation.run(post)
+    return post
+
+
+@pytest.mark.parametrize("method", ["craft", "scaffold", "ditto"])
+def test_a_crashed_server_ends_as_one_that_did_not(method):
+    """Sites have already taken the turn that it forgets, and must go back to their states from before."""
+    (steady := federated(f"--method {method}", out="steady")).run()
+    federation = federated(f"--method {method}")
+    crash_in_round_two(federation)
     result = federation.run()
     assert_same_model(federation.out, steady.out, 0)
     assert result.clients.equals(steady.run().clients)
@@ -201,16 +206,7 @@ def test_a_crashed_server_ends_as_one_that_did_not(method):
 @pytest.mark.parametrize(("options", "holders"), [(NOISY, 2), (BY_RECORD, 0)])
 def test_no_budget_is_spent_twice(options, holders):
     federation = federated(options, holders)
-    post = federation.post()
-
-    def crash(name, letter, reply):
-        if isinstance(letter, says.Evaluate) and letter.round == 2:
-            raise Crash
-        return reply
-
-    post.meddle = crash
-    with pytest.raises(Crash):
-        federation.run(post)
+    post = crash_in_round_two(federation)
     result = federation.run(again := federation.post())
     assert result.round == 2 and 7.9 < result.epsilon <= 8
     assert len(post.replies(says.Release) + again.replies(says.Release)) == 3 * 4

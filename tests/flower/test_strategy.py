@@ -285,6 +285,42 @@ def test_rounds_pass_when_no_node_delivers(name, pace, grid):
     result, path = from_zero(Strategy(name, fraction_evaluate=0.0), nodes, 2, timeout=20)
     assert (path, result.train_metrics_clientapp) == ([0.0, 0.0], {})
     assert nodes.now < (10 if pace == 1 else 42)
+    assert result.arrays["0"].numpy() == 0
+
+
+@pytest.mark.parametrize("name", ["craft", "fedbuff"])
+@pytest.mark.parametrize(
+    ("initial", "cause"),
+    [([np.zeros(2), np.zeros(1)], r"has shape \(1,\), not \(2,\)"), ([np.zeros(1), np.array([0])], "holds fractions")],
+)
+def test_an_app_whose_replies_never_fit_is_stopped(name, initial, cause, grid):
+    nodes = grid(lambda *_: content([np.ones(1), np.full(1, 0.25)]), [1, 1])
+    with pytest.raises(ValueError, match=f"no node's reply fits initial_arrays: .*{cause}"):
+        Strategy(name).start(nodes, ArrayRecord(initial), 50)
+
+
+def test_replies_that_come_together_grow_stale_while_they_wait(grid):
+    result, path = from_zero(buffered(1), grid(halfway_to(*[1.0] * 4), [1] * 4), 4)
+    assert [each["staleness"] for each in result.train_metrics_clientapp.values()] == [0, 1, 2, 3]
+    assert path == pytest.approx(np.cumsum(0.5 / np.sqrt([1, 2, 3, 4])))
+
+    fresh = Strategy(fw.Method(schedule=fw.Buffered(size=1, max_staleness=0)), fraction_evaluate=0.0)
+    assert from_zero(fresh, grid(halfway_to(*[1.0] * 4), [1] * 4), 3)[1] == [0.5, 0.75, 0.875]
+
+
+def test_a_buffer_beyond_the_nodes_waits_only_for_the_timeout(grid, caplog):
+    _, path = from_zero(buffered(5), nodes := grid(halfway_to(*range(4)), [1] * 4), 2, timeout=10)
+    assert path == [0, 0] and nodes.now < 22
+    assert "4 can train, and a step takes 5" in caplog.text
+
+
+def test_an_override_that_would_never_be_called_is_refused():
+    class Saving(Strategy):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies)
+
+    with pytest.raises(ValueError, match="would never call your aggregate_train"):
+        Saving("fedbuff").start(None, ArrayRecord([np.zeros(1)]))
 
 
 def test_fedbuff_by_hand(grid):

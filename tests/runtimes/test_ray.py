@@ -250,6 +250,25 @@ def test_comparisons_on_a_private_ray_are_the_local_ones(tmp_path, monkeypatch):
         fw.compare(model, train, test, methods=["fedavg"], ray="local", on_round=seen.append, **once)
         assert [row["round"] for row in seen] == [1, 2]
 
+        frozen = mlp()
+        frozen[0].weight.register_hook(lambda gradient: gradient * 0)
+        found = fw.compare(frozen, train, test, methods=["fedavg"], ray="local", **once).results["fedavg"].model
+        assert found[0].weight.equal(frozen[0].weight) and not found[0].bias.equal(frozen[0].bias)
+
+        class Elsewhere(nn.Identity):
+            def __setstate__(self, state):
+                assert os.getpid() == driver, "a package that only the driver has"
+                super().__setstate__(state)
+
+        noisy = {"method": private["noisy"], "rounds": 2, "checkpoint": "unspent"}
+        with pytest.raises(fw.TrainingError, match="only the driver has"):
+            fw.simulate(unsendable := mlp(Elsewhere()), train, ray="local", **noisy)
+        assert len(fw.simulate(unsendable, train, **noisy).history) == 2
+
+        for process in set(psutil.Process().children(recursive=True)) - set(before):  # as a scheduler stops a job
+            process.terminate()
+        assert_same_result(*(fw.simulate(model, train, rounds=2, ray=each) for each in ("local", None)))
+
         listening = {each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN}
         assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert running() == before and not any(home.iterdir())

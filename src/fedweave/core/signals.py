@@ -40,3 +40,16 @@ def finishing(before_stopping: Callable[[], None]) -> Iterator[None]:
             before_stopping()
     if heard:
         signal.raise_signal(heard[0])
+
+
+@contextmanager
+def deaf_children() -> Iterator[None]:
+    """Programs that start meanwhile outlive a signal to the whole job, so that the run can finish its round on them."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -48,6 +48,7 @@ class AsynchronousRun:
         self._app, self._bridge, self._schedule, self._grid, self._timeout = app, bridge, schedule, grid, timeout
         self._result = Result(arrays=bridge.arrays)
         self._trips: dict[str, _Trip] = {}
+        self._replies: dict[str, Message] = {}  # to trips, until the buffer has room
         self._online: set[int] = set()
         self._seated: tuple[set[int], Concurrent] | None = None
         self._failures = Counter[int]()
@@ -56,9 +57,7 @@ class AsynchronousRun:
     def run(self, rounds: int, train: ConfigRecord, evaluate: ConfigRecord, evaluate_fn: Evaluate | None) -> Result:
         result = self._result
         self._evaluate_here(0, evaluate_fn)
-        sample_nodes(
-            self._grid, self._app.min_available_nodes, max(self._app.min_train_nodes, self._schedule.fewest_updates)
-        )
+        sample_nodes(self._grid, self._app.min_available_nodes, self._app.min_train_nodes)
         for number in range(1, rounds + 1):
             log(INFO, "[ROUND %s/%s]", number, rounds)
             if self._fill_buffer(ConfigRecord({**train, "server-round": number})):
@@ -83,6 +82,7 @@ class AsynchronousRun:
                 return True
             has_given_up = not self._trips and any(count >= _TRIES for count in self._failures.values())
             if has_given_up or time.monotonic() > deadline:
+                bridge.require_fit()
                 cause = "nodes keep failing" if has_given_up else f"{self._timeout:g} s have passed"
                 log(WARNING, "The buffer is not full and %s, so the model stays as it is in this round", cause)
                 return False
@@ -119,25 +119,38 @@ class AsynchronousRun:
 
     def _poll(self) -> None:
         evaluation, bridge = self._evaluation, self._bridge
-        awaited = [*self._trips, *(evaluation.awaited if evaluation else ())]
+        awaited = [
+            *(sent for sent in self._trips if sent not in self._replies),
+            *(evaluation.awaited if evaluation else ()),
+        ]
         replies = list(self._grid.pull_messages(awaited)) if awaited else []
         for reply in sorted(replies, key=lambda reply: reply.metadata.created_at):
             # The SuperLink's own error replies do not name the node.
-            if trip := self._trips.pop(asked := reply.metadata.reply_to_message_id, None):
-                self._failures[bridge.node_of(trip.task)] += not bridge.take(trip.task, reply)
+            if (asked := reply.metadata.reply_to_message_id) in self._trips:
+                self._replies[asked] = reply
             elif evaluation and asked in evaluation.awaited:
                 evaluation.awaited.remove(asked)
                 evaluation.replies.append(reply)
+        has_news = bool(replies or self._replies)
+        self._take_replies()
         for sent, reason in list(self._hopeless()):
             bridge.lose(self._trips.pop(sent).task, reason)
         if evaluation and (not evaluation.awaited or time.monotonic() > evaluation.deadline):
             self._evaluation, metrics = None, self._app.aggregate_evaluate(evaluation.round, evaluation.replies)
             self._note(self._result.evaluate_metrics_clientapp, evaluation.round, metrics, "The nodes' evaluation")
-        elif not replies:
+        elif not has_news:
             time.sleep(_POLL_SECONDS)
+
+    def _take_replies(self) -> None:
+        """No more than the next step takes, since an update's staleness is fixed as it enters the buffer."""
+        while self._replies and not self._bridge.server.ready:
+            task = self._trips.pop(sent := next(iter(self._replies))).task
+            self._failures[self._bridge.node_of(task)] += not self._bridge.take(task, self._replies.pop(sent))
 
     def _hopeless(self) -> Iterator[tuple[str, str]]:
         for sent, (task, deadline) in self._trips.items():
+            if sent in self._replies:
+                continue
             if self._bridge.node_of(task) not in self._online:
                 yield sent, "it has gone offline"
             elif time.monotonic() > deadline:
@@ -155,7 +168,7 @@ class AsynchronousRun:
         self._evaluation = _Evaluation(number, awaited, time.monotonic() + self._timeout)
 
     def _finish_evaluation(self) -> None:
-        self._trips.clear()  # no step is left to use them
+        self._trips, self._replies = {}, {}  # no step is left to use them
         while self._evaluation:
             self._poll()
 

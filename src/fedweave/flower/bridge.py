@@ -18,7 +18,7 @@ from fedweave.core.messages import Delivery, Report, Task
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.schedule import Schedule
 from fedweave.core.server import Server, ServerState
-from fedweave.flower.layout import Layout
+from fedweave.flower.layout import Layout, Misfit
 
 _MOST_ROWS = 2**53
 
@@ -33,6 +33,7 @@ class Bridge:
         self.arrays, self.state = arrays, ServerState(layout.read(arrays))
         self._nodes: list[int] = []
         self._contents: dict[int, RecordDict] = {}
+        self._misfit: Misfit | None = None
         self.seat([], pipeline.schedule)
 
     def seat(self, nodes: Iterable[int], schedule: Schedule) -> None:
@@ -60,6 +61,7 @@ class Bridge:
         try:
             report, update = self._read(task, reply)
         except ValueError as error:
+            self._misfit = error if isinstance(error, Misfit) else self._misfit
             self.lose(task, str(error))
             return False
         if not self.server.arrive(task.number):
@@ -74,6 +76,11 @@ class Bridge:
     def lose(self, task: Task, reason: str) -> None:
         log(WARNING, "Left out node %d: %s", self.node_of(task), reason)
         self.server.lose(task.number)
+
+    def require_fit(self) -> None:
+        """After a round without a step. If no reply has ever been usable, misfits are the app's fault."""
+        if self._misfit and not self.state.uploads:
+            raise ValueError(f"no node's reply fits initial_arrays: {self._misfit}")
 
     def step(self) -> MetricRecord | None:
         """Moves `arrays` on, and returns the metrics of the replies that went into that."""

@@ -15,6 +15,10 @@ from fedweave.flower.roles import roles_in_arrays, roles_in_model
 _KEYS_SHOWN = 3
 
 
+class Misfit(ValueError):
+    """The arrays are of another model than the first ones."""
+
+
 class Layout:
     """Where each array of the first model goes. Every later one has the same keys, order, shapes and dtypes."""
 
@@ -41,13 +45,15 @@ class Layout:
     def read(self, record: ArrayRecord) -> Snapshot:
         """Raises a `ValueError` that says why the arrays are not a usable version of the model."""
         if missing := [key for key in self._first if key not in record]:
-            raise ValueError(f"the arrays {_some(missing)} are missing")
+            raise Misfit(f"the arrays {_some(missing)} are missing")
         if extra := [key for key in record if key not in self._first]:
-            raise ValueError(f"the arrays {_some(extra)} are not the model's")
+            raise Misfit(f"the arrays {_some(extra)} are not the model's")
         arrays = _decoded(record)
         for key, first in self._first.items():
             if arrays[key].shape != first.shape:
-                raise ValueError(f"the array {key!r} has shape {arrays[key].shape}, not {first.shape}")
+                raise Misfit(f"the array {key!r} has shape {arrays[key].shape}, not {first.shape}")
+            if first.dtype.kind != "f" and arrays[key].dtype.kind == "f" and (arrays[key] != arrays[key].round()).any():
+                raise Misfit(f"the array {key!r} holds fractions, but began as {first.dtype}, which is not trained")
         with np.errstate(over="ignore"):
             weights = np.concatenate([arrays[key].reshape(-1) for key in self._spans], dtype=self._dtype)
             buffers = {key: arrays[key].astype(self._first[key].dtype) for key in self.roles.statistics}

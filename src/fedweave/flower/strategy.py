@@ -56,7 +56,15 @@ class Strategy(FedAvg):
         """As `FedAvg.start`. Under an asynchronous schedule, a round is one step of the server."""
         bridge, schedule = self._begin(initial_arrays, num_rounds), self.method.schedule
         if not isinstance(schedule, Concurrent):
-            return super().start(grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn)
+            whole = super().start(grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn)
+            whole.arrays = whole.arrays or initial_arrays  # Flower gives none if no round had a step
+            return whole
+        for name in ("configure_train", "aggregate_train"):
+            if getattr(type(self), name) is not getattr(Strategy, name):
+                raise ValueError(
+                    f"{name_of(self.method)} has no synchronous rounds, so it would never call your {name}; "
+                    "evaluate_fn is called after every step"
+                )
         self.summary()
         run = AsynchronousRun(self, bridge, schedule, grid, timeout)
         result = run.run(num_rounds, train_config or ConfigRecord(), evaluate_config or ConfigRecord(), evaluate_fn)
@@ -95,6 +103,7 @@ class Strategy(FedAvg):
         for node, reply in by_node.items():
             log(WARNING, "Left out a reply from %d: %s", node, reply.error.reason if reply.has_error() else "not asked")
         if not bridge.state.buffered:
+            bridge.require_fit()
             return None, None
         log(INFO, "aggregate_train: %d usable replies", len(bridge.state.buffered))
         metrics = bridge.step()

@@ -75,8 +75,12 @@ class SideBySide:
                 journey.close()
 
     def _begin(self, trial: Trial) -> "_Journey":
-        """Callbacks may read and stop any round. A ledger must have each release on disk before it is trained."""
-        if self._calls_back or trial.method.is_differential:
+        """Callbacks may read and stop any round. A ledger must have each release on disk before it is trained.
+
+        A pickled model loses its parameters' hooks, which only a job carries.
+        """
+        has_hooks = any(parameter._backward_hooks for parameter in trial.setup.model.parameters())
+        if self._calls_back or trial.method.is_differential or has_hooks:
             return _Journey(trial, self._opener)
         trial = trial._replace(settings=trial.settings.model_copy(update={"ray": None}))
         given = {name: own for name in _POPULATIONS if (own := getattr(trial.setup, name)) is not None}

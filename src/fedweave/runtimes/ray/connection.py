@@ -16,6 +16,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+from fedweave.core.signals import deaf_children
+
 _HOMES = ("HOME", "USERPROFILE")
 _PATIENCE_SECONDS = 10
 _SWITCHES = {
@@ -75,7 +77,7 @@ def _private(cores: int) -> Iterator[None]:
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)  # sockets need short paths
     with TemporaryDirectory(prefix="fw-", dir=parent, ignore_cleanup_errors=True) as folder:
         try:
-            with secluded(Path(folder)):
+            with secluded(Path(folder)), deaf_children():
                 quiet: dict[str, Any] = {"include_dashboard": False, "logging_level": logging.WARNING}
                 ray.init("local", num_cpus=cores, num_gpus=0, _temp_dir=folder, **quiet)
             yield

@@ -73,7 +73,7 @@ class RayEngine(Engine):
         return [*chain(*self._spread(score, self._branches(request.purpose, [each.clients for each in chunks])))]
 
     def connect(self) -> None:
-        _ = self._pool
+        self._spread(lambda _: self._call(_Station.open, []), [None])
 
     def close(self) -> None:
         super().close()
@@ -149,6 +149,9 @@ class _Station:
     @cached_property
     def _engine(self) -> Engine:
         return Engine(self.job, self.path)
+
+    def open(self) -> None:
+        _ = self._engine
 
     def sizes(self, purpose: str, clients: list[int]) -> np.ndarray:
         return self.job.populations[purpose].load(clients)
