@@ -25,11 +25,8 @@ class Joining:
     """None of the app's code runs unless `approved` is its digest."""
 
     def __init__(self, folder: Path, approved: str | None, keys: Path | None = None) -> None:
-        self.folder, self._key_folder, self.app = (
-            folder.absolute(),
-            (keys or folder / KEYS).absolute(),
-            App(folder / APP),
-        )
+        self.folder, self._key_folder = folder.absolute(), (keys or folder / KEYS).absolute()
+        self.app = App(folder / APP)
         if not approved:
             raise ValueError(f"read {folder / APP}, and then approve it with --approve {self.app.digest}")
         if approved.strip().lower() != self.app.digest:

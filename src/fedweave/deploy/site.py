@@ -32,14 +32,8 @@ from fedweave.runtimes.training import job_for
 
 class Site(Party):
     def __init__(self, plan: Plan, site: int, keys: Keys, rows: OwnRows, state: Path, result: Path) -> None:
-        self._plan, self._site, self._keys, self._rows, self._state, self._result = (
-            plan,
-            site,
-            keys,
-            rows,
-            state,
-            result,
-        )
+        self._plan, self._site, self._keys, self._rows = plan, site, keys, rows
+        self._state, self._result = state, result
         self._work: _Work | None = None
 
     def respond(self, letter: Letter) -> Letter:
@@ -81,9 +75,8 @@ class Site(Party):
         """The first one stands, since states and budgets rest on it."""
         if self._work:
             return self._work.agreement == agreement
-        if (file := self._state / "agreement.json").exists() and Agreement.model_validate_json(
-            file.read_bytes()
-        ) != agreement:
+        file = self._state / "agreement.json"
+        if file.exists() and Agreement.model_validate_json(file.read_bytes()) != agreement:
             return False
         try:
             self._work = _Work(self._plan, agreement, self._site, self._keys, self._rows, self._state)
@@ -99,11 +92,8 @@ class _Work:
 
     def __init__(self, plan: Plan, agreement: Agreement, site: int, keys: Keys, rows: OwnRows, state: Path) -> None:
         self.agreement, self._name, self._states = agreement, plan.roster.names[site], States(state / "states")
-        self._plan, self._made, self._settings = (
-            plan,
-            (made := plan.materials(agreement)),
-            (settings := plan.settings(agreement)),
-        )
+        made, settings = plan.materials(agreement), plan.settings(agreement)
+        self._plan, self._made, self._settings = plan, made, settings
         train, test = rows.encoded(agreement.form, made.data)
         if site in plan.trainers and not size_of(train):
             raise ValueError("none of this site's training rows is of a class that the sites agreed on")

@@ -72,11 +72,8 @@ class Turns:
         self, plan: Plan, settings: Experiment, job: Job, engine: Engine, site: int, keys: Keys, folder: Path
     ) -> None:
         self._plan, self._job, self._engine, self._site, self._keys = plan, job, engine, site, keys
-        self._client, self._states, privacy = (
-            plan.trainers.index(site),
-            States(folder / "states"),
-            settings.method.privacy,
-        )
+        self._client, self._states = plan.trainers.index(site), States(folder / "states")
+        privacy = settings.method.privacy
         noise = noise_plan(job, privacy, settings.rounds)
         self._arrangement = privacy and Arrangement(job, privacy, noise)
         accounts = accounts_of(job, noise)

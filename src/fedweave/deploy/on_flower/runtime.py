@@ -72,11 +72,8 @@ class Runtime:
             return
         with closing(self._connect(RuntimeTokenHttpInterceptor(token))) as client:
             task, heartbeat = client.PullTaskInput(PullTaskInputRequest()), HeartbeatSender(partial(_beat, client))
-            TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = (
-                task.task_id,
-                task.run.run_id,
-                task.context.node_id,
-            )
+            TaskIdentity.task_id, TaskIdentity.run_id = task.task_id, task.run.run_id
+            TaskIdentity.node_id = task.context.node_id
             heartbeat.start()
             try:
                 yield Claimed(client, token, task)
