@@ -2,6 +2,7 @@ import gc
 import os
 import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin o
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 runpy.run_path(str(TESTS / "sitecustomize.py"))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's `&` would have it ignored
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
