@@ -9,17 +9,20 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import psutil
+
 from fedweave.core.signals import deaf_children
 
 _HOMES = ("HOME", "USERPROFILE")
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS, _DYING_SECONDS = 10, 1
 _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",  # a head would report even that reports are off
@@ -82,7 +85,24 @@ def _private(cores: int) -> Iterator[None]:
                 ray.init("local", num_cpus=cores, num_gpus=0, _temp_dir=folder, **quiet)
             yield
         finally:
+            helpers = _helpers()
             ray.shutdown()
+            for helper in helpers:
+                with suppress(psutil.NoSuchProcess):
+                    helper.kill()
+            psutil.wait_procs(helpers, _DYING_SECONDS)
+
+
+def _helpers() -> list[psutil.Process]:
+    """What a private Ray's own programs have started. Those are killed, so they cannot stop these."""
+    from ray._private import worker
+
+    by_kind: dict[str, list[Any]] = worker._global_node.all_processes if worker._global_node else {}
+    found = list[psutil.Process]()
+    for program in chain(*by_kind.values()):
+        with suppress(psutil.NoSuchProcess):
+            found += psutil.Process(program.process.pid).children(recursive=True)
+    return found
 
 
 @contextmanager
