@@ -85,23 +85,23 @@ def _private(cores: int) -> Iterator[None]:
                 ray.init("local", num_cpus=cores, num_gpus=0, _temp_dir=folder, **quiet)
             yield
         finally:
-            helpers = _helpers()
+            processes = _own_processes()
             ray.shutdown()
-            for helper in helpers:
+            for process in processes:
                 with suppress(psutil.NoSuchProcess):
-                    helper.kill()
-            psutil.wait_procs(helpers, _DYING_SECONDS)
+                    process.kill()
+            psutil.wait_procs(processes, _DYING_SECONDS)
 
 
-def _helpers() -> list[psutil.Process]:
-    """What a private Ray's own programs have started. Those are killed, so they cannot stop these."""
+def _own_processes() -> list[psutil.Process]:
+    """A private Ray's programs, which it kills without waiting, and their children, which that leaves behind."""
     from ray._private import worker
 
     by_kind: dict[str, list[Any]] = worker._global_node.all_processes if worker._global_node else {}
     found = list[psutil.Process]()
     for program in chain(*by_kind.values()):
         with suppress(psutil.NoSuchProcess):
-            found += psutil.Process(program.process.pid).children(recursive=True)
+            found += [own := psutil.Process(program.process.pid), *own.children(recursive=True)]
     return found
 
 
