@@ -101,7 +101,8 @@ def _own_processes() -> list[psutil.Process]:
     found = list[psutil.Process]()
     for program in chain(*by_kind.values()):
         with suppress(psutil.NoSuchProcess):
-            found += [own := psutil.Process(program.process.pid), *own.children(recursive=True)]
+            own = psutil.Process(program.process.pid)
+            found += [own, *own.children(recursive=True)]
     return found
 
 
