@@ -9,6 +9,7 @@ from measuring import output_of
 
 ROOT = Path(__file__).resolve().parent.parent
 MODES = {"pfl": ("processes", "single"), "blazefl": ("threads", "processes", "single")}
+SLOW_MODES = {("blazefl", "processes")}  # it starts a new pool for every round, and is slower than its threads
 
 _BOOTSTRAP = runpy.run_path(str(ROOT / "bootstrap.py"))
 _ENVIRONMENT = ROOT / ".rivals"
@@ -24,7 +25,7 @@ def interpreter(rival: str) -> Path | None:
 
 def install() -> None:
     python = _BOOTSTRAP["environment_with_torch"](_ENVIRONMENT)
-    output_of(python, "-m", "pip", "install", "pfl==0.6.0", "numpy", "tqdm")
+    output_of(python, "-m", "pip", "install", "pfl==0.6.0", "numpy", "tqdm", "psutil", "peft", "transformers")
     output_of(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", "blazefl==3.0.0")
     output_of(python, "-m", "pip", "install", "hydra-core<1.4", "pandas", "scikit-learn", "tensorboard", "opt_einsum")
     output_of(python, "-m", "pip", "install", "--no-deps", "flsim==0.1.0", "opacus")

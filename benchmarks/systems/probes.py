@@ -59,18 +59,6 @@ def inversion(seed: str) -> list[float]:
     return [statistics.mean(each) for each in times]
 
 
-def presets(name: str, *names: str) -> dict[str, tuple[float, str]]:
-    """Each preset's mean seconds per round on the same cohorts, and its engine path. They take turns, twice."""
-    work, rounds = workloads.load(name), {"mlp": 60, "lenet": 25, "cnn": 8, "resnet20": 4}[name]
-    model, seconds, paths = work.model(), dict.fromkeys(names, 0.0), {}
-    for preset in names * 2:
-        method = fw.preset(preset).model_copy(update={"schedule": fw.Sync(cohort=work.cohort)})
-        result = fw.simulate(model, work.train, method=method, rounds=rounds)
-        seconds[preset] += result.history["seconds"][1:].mean() / 2
-        paths[preset] = result.engine.path
-    return {preset: (seconds[preset], paths[preset]) for preset in names}
-
-
 def lazy(count: str, seed: str) -> list[float]:
     """Mean seconds per step once staleness has settled, and the peak GB."""
     x, y = workloads.fashion_mnist()
