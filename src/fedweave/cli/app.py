@@ -10,6 +10,7 @@ from fedweave.cli.options import (
     Assignments,
     Client,
     Data,
+    Device,
     File,
     Folder,
     Label,
@@ -67,6 +68,7 @@ def run(
     method: Method = None,
     rounds: Rounds = None,
     seed: Seed = None,
+    device: Device = None,
     assignments: Assignments = None,
     out: Out = None,
     leave_out: Annotated[
@@ -100,6 +102,7 @@ def compare(
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="What to judge by. Default: accuracy.")] = None,
     rounds: Rounds = None,
     seed: Seed = None,
+    device: Device = None,
     assignments: Assignments = None,
     out: Out = None,
 ) -> None:

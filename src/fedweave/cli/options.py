@@ -23,6 +23,7 @@ Model = Annotated[
 Method = Annotated[str | None, typer.Option(metavar="PRESET", help="See `fedweave list`. Default: craft.")]
 Rounds = Annotated[int | None, typer.Option(metavar="N", help="Server steps. Default: 100.")]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the split and the training. Default: 0.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: cpu.")]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as partition.clients=50. Repeatable."),
@@ -40,6 +41,7 @@ _KEYS = {
     "method": "method.preset",
     "rounds": "rounds",
     "seed": "seed",
+    "device": "device",
     "leave_out": "leave_out.domains",
     "methods": "compare.methods",
     "seeds": "compare.seeds",

@@ -73,6 +73,7 @@ def describe(run: Run) -> None:
         tell("Privacy", privacy.mechanism())
     why = f", because {engine.reason}" if engine.path == "general" else ""
     where = f"Ray ({experiment.ray})" if experiment.ray else f"{run.simulation.workers} of this machine's cores"
+    where = experiment.device if experiment.uses_device else where
     tell("Engine", f"{engine.path} path on {where}{why}")
 
 

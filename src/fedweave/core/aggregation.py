@@ -10,6 +10,7 @@ from torch import Tensor
 from fedweave.core.conflict import conflict
 from fedweave.core.errors import TrainingError
 from fedweave.core.flat import Snapshot
+from fedweave.core.linalg import is_finite
 from fedweave.core.messages import Report, Task
 from fedweave.core.parts import Need, Screen, paired
 from fedweave.core.pipeline import Pipeline
@@ -88,11 +89,9 @@ class Aggregator:
             discounts = np.array([pipeline.discount(staleness) for staleness in lateness])
             updates = pipeline.schedule.discounted(updates, discounts)
         direction, parts["rule"] = pipeline.rule(updates, parts.get("rule"))
-        stepped, parts["server"] = pipeline.server(
-            model.weights, direction.to(model.weights.dtype), parts.get("server")
-        )
+        stepped, parts["server"] = pipeline.server(model.weights, direction.to(model.weights), parts.get("server"))
         weights, parts["schedule"] = pipeline.schedule.merge(updates, stepped, parts.get("schedule"))
-        if not np.isfinite(weights.numpy()).all():
+        if not is_finite(weights):
             raise TrainingError(
                 f"round {version + 1}: the server's step made the model non-finite; lower the server's rate"
             )

@@ -15,7 +15,7 @@ _RIGHT_ANGLE = 1e-4  # several rules aim for a cosine of exactly zero, which rou
 
 def conflict(updates: Updates, step: Tensor, layers: Sequence[str]) -> dict[str, float]:
     """Over the whole model and per layer, the share of rows at an obtuse angle to `step`, which is old minus new."""
-    products, squares = row_products(updates.matrix.numpy(), updates.groups, step.numpy())
+    products, squares = row_products(updates.matrix, updates.groups, step)
     lengths = np.array([float(step[group].norm()) ** 2 for group in updates.groups])[:, None]
     products, squares, lengths = (np.vstack([each.sum(0), each]) for each in (products, squares, lengths))
     shares = (products < -_RIGHT_ANGLE * np.sqrt(squares * lengths)).mean(1)

@@ -1,7 +1,7 @@
 """A model's trainable parameters as one vector."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fedweave.core.stored import storable
+
+HOST = torch.device("cpu")
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _JOINING_NORMS = (nn.GroupNorm, nn.LayerNorm)
@@ -22,6 +24,12 @@ class Snapshot:
 
     weights: Tensor
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def to(self, device: torch.device) -> "Snapshot":
+        """Itself, if it is there already."""
+        if self.weights.device == device:
+            return self
+        return Snapshot(self.weights.to(device), {name: buffer.to(device) for name, buffer in self.buffers.items()})
 
 
 class Slot(NamedTuple):
@@ -70,6 +78,15 @@ class FlatView:
     def split(self, vector: Tensor) -> list[Tensor]:
         """Views of `vector` in the parameters' shapes."""
         return [vector[slot.span].view(slot.shape) for slot in self.slots]
+
+    def spans(self, chosen: Sequence[bool]) -> list[slice]:
+        """Where the chosen parameters lie, with neighbours joined."""
+        spans: list[slice] = []
+        for slot, is_chosen in zip(self.slots, chosen, strict=True):
+            if is_chosen:
+                start = spans.pop().start if spans and spans[-1].stop == slot.span.start else slot.span.start
+                spans.append(slice(start, slot.span.stop))
+        return spans
 
     def read(self, model: nn.Module) -> Snapshot:
         weights = torch.cat([parameter.detach().reshape(-1).to(self.dtype) for parameter in self.parameters(model)])

@@ -58,13 +58,14 @@ def load_state(content: bytes) -> Any:
     return _decoded(lambda: safetensors.numpy.load(content).__getitem__)
 
 
-def read_state(path: Path) -> Any:
-    return _decoded(lambda: safe_open(path, "np").get_tensor)
+def read_state(path: Path, device: torch.device | None = None) -> Any:
+    """Tensors that were on a GPU go to `device`, if there is one."""
+    return _decoded(lambda: safe_open(path, "np").get_tensor, device)
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
     """A view where possible. NumPy has no bfloat16."""
-    flat = tensor.detach().contiguous().view(-1)
+    flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 
 
@@ -94,7 +95,8 @@ class _Encoder:
     def _new(self, value: Any) -> list[Any]:
         kind = type(value)
         if isinstance(value, Tensor):
-            return ["tensor", self._keep(raw_bytes(value)), str(value.dtype), list(value.shape)]
+            kind_name = "tensor" if value.is_cpu else "device tensor"
+            return [kind_name, self._keep(raw_bytes(value)), str(value.dtype), list(value.shape)]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             return ["array" if isinstance(value, np.ndarray) else "scalar", self._keep(np.require(value, None, "C"))]
         if kind is range:
@@ -116,7 +118,7 @@ class _Encoder:
         return key
 
 
-def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]]) -> Any:
+def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]], device: torch.device | None = None) -> Any:
     made: list[Any] = []
 
     def array(key: str) -> np.ndarray:
@@ -138,6 +140,8 @@ def _decoded(open_arrays: Callable[[], Callable[[str], np.ndarray]]) -> Any:
                 tensor = torch.empty(shape, dtype=_DTYPES[dtype])
                 raw_bytes(tensor)[:] = array(key).reshape(tensor.nbytes)  # one byte must not fill any shape
                 return tensor
+            case ["device tensor", *rest]:
+                return build(["tensor", *rest]).to(device or "cpu")
             case ["array", key]:
                 return np.array(array(key))
             case ["scalar", key]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedweave.core.flat import Snapshot
+from fedweave.core.flat import HOST, Snapshot
 from fedweave.core.linalg import gram_matrices, row_products, weighted_rows
 from fedweave.core.replay import Replay, Turn
 from fedweave.core.settings import Part
@@ -41,7 +41,8 @@ class Context:
     """For stages that declare `Need.REPLAY`."""
 
     def turn(self, row: int) -> Turn:
-        return Turn(self.starts[row], self.versions[row], self.sizes[row])
+        """For the replay, which runs on the host."""
+        return Turn(self.starts[row].to(HOST), self.versions[row], self.sizes[row])
 
 
 class Course(NamedTuple):
@@ -222,7 +223,7 @@ class Updates:
     def grams(self) -> list[np.ndarray]:
         """Per group, the rows' inner products in float64. Their sum is the whole model's Gram matrix."""
         if self._grams is None:
-            self._grams = self._finite(gram_matrices(self.matrix.numpy(), self.groups))
+            self._grams = self._finite(gram_matrices(self.matrix, self.groups))
         return self._grams
 
     def gram(self) -> np.ndarray:
@@ -231,8 +232,7 @@ class Updates:
 
     def lengths(self) -> np.ndarray:
         """The rows' L2 norms, in float64."""
-        matrix = self.matrix.numpy()
-        return np.sqrt(row_products(matrix, self.groups, matrix[0])[1].sum(0))
+        return np.sqrt(row_products(self.matrix, self.groups, self.matrix[0])[1].sum(0))
 
     def products(self, vector: Tensor) -> list[np.ndarray]:
         """Per group, the inner products of `vector` with each row and, last, with itself, in float64.
@@ -241,18 +241,18 @@ class Updates:
         """
         if vector.shape != self.matrix.shape[1:]:
             raise ValueError(f"expected a vector of {self.matrix.shape[1]} values, not shape {tuple(vector.shape)}")
-        bordered = self._finite(gram_matrices(self.matrix.numpy(), self.groups, vector.detach().numpy()))
+        bordered = self._finite(gram_matrices(self.matrix, self.groups, vector.detach()))
         self._grams = [gram[:-1, :-1] for gram in bordered]
         return [gram[-1] for gram in bordered]
 
     def combine(self, coefficients: np.ndarray) -> Tensor:
         """The sum of the rows times `coefficients`: one per row, or one such list per group."""
-        matrix = self.matrix.numpy()
+        own_type = np.float64 if self.matrix.dtype == torch.float64 else np.float32
         per_group = list(np.broadcast_to(np.asarray(coefficients, np.float64), (len(self.groups), len(self))))
         for at, factors in enumerate(per_group):
             if not self._cancels(factors, at):
-                per_group[at] = factors.astype(matrix.dtype)
-        return torch.from_numpy(weighted_rows(matrix, self.groups, per_group))
+                per_group[at] = factors.astype(own_type)
+        return weighted_rows(self.matrix, self.groups, per_group)
 
     def _cancels(self, factors: np.ndarray, group: int) -> bool:
         if np.abs(factors).max() > np.finfo(np.float32).max:
@@ -279,7 +279,7 @@ def _as_matrix(values: Any) -> Tensor:
 
 
 def _column(name: str, values: Any, rows: int, *pair: int) -> Tensor:
-    column = torch.as_tensor(values, dtype=torch.float64).detach()
+    column = torch.as_tensor(values, dtype=torch.float64).detach().cpu()
     if column.shape != (rows, *pair):
         held = "a pair" if pair else "one value"
         raise ValueError(f"{name} must hold {held} for each of {rows} rows, not shape {tuple(column.shape)}")

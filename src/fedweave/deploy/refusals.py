@@ -20,6 +20,7 @@ def check_deployable(experiment: Experiment, roster: Roster) -> None:
     for is_so, problem in (
         (experiment.compare, "a comparison is simulated; deploy the method that won, with --method"),
         (experiment.leave_out, "leaving domains out is simulated; let some sites only test, with data.test_clients"),
+        (experiment.uses_device, "sites train on their processor cores; remove device and the engine stacked"),
         (experiment.drift, "drift simulates data that changes; remove it, since each site reads its own"),
         (isinstance(method.schedule, Delayed), "the schedule delayed simulates lateness; use buffered"),
         (is_seeded, "every party knows the seed, so reproducible noise would hide nothing; remove that setting"),

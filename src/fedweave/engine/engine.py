@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from fedweave.engine.general.team import GeneralTeam
 from fedweave.engine.job import Job
 from fedweave.engine.recycler import Recycler
 from fedweave.engine.scoring import Request, Scores
+from fedweave.engine.worker import Trainer
 
-Path = Literal["auto", "compiled", "general"]
+Path = Literal["auto", "compiled", "general", "stacked"]
 Reduce = Callable[[Sequence[Task], list[Report], np.ndarray], np.ndarray]
 """Of tasks, their reports, and their updates as rows that it may change."""
 
@@ -28,7 +29,7 @@ Reduce = Callable[[Sequence[Task], list[Report], np.ndarray], np.ndarray]
 class Choice(NamedTuple):
     """Which path the engine took, and why."""
 
-    path: Literal["compiled", "general", "sites"]
+    path: Literal["compiled", "general", "stacked", "sites"]
     reason: str
 
 
@@ -40,6 +41,18 @@ class Sitting(NamedTuple):
     seed: int
 
 
+class Team(Protocol):
+    """One path's workers, each on a lane."""
+
+    def ready(self, lane: int) -> bool: ...
+
+    def run(self, lane: int, work: Callable[[Trainer], Value]) -> Value: ...
+
+    def rest(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Engine:
     """Trains and evaluates clients. Its results depend on the path, but not on the number of cores.
 
@@ -49,7 +62,7 @@ class Engine:
     def __init__(self, job: Job, path: Path = "auto") -> None:
         self._job = job
         self._memory = Recycler(job.view.dtype)
-        self._team, self.choice = _choose(job, path)
+        self._team, self.choice = self._choose(path)
 
     def train(self, tasks: Sequence[Task], reduce: Reduce | None = None) -> Delivery:
         """The tasks' updates as rows, or only their sum if the method needs no more.
@@ -74,7 +87,7 @@ class Engine:
             return Sitting(members, [states.get(client) for client in members], seed)
 
         for first in range(0, len(clients), at_once):
-            order, cuts = cut(self._load(test, clients[first : first + at_once].tolist()), self._least_chunks)
+            order, cuts = self._cut(self._load(test, clients[first : first + at_once].tolist()), scores=True)
             chunks = [first + order[each] for each in cuts]
             for places, part in zip(chunks, self.score_chunks(model, [*map(sitting, chunks)], request), strict=True):
                 scores.fill(places.tolist(), part)
@@ -117,13 +130,28 @@ class Engine:
     def _least_chunks(self) -> int:
         return CHUNKS
 
+    def _choose(self, path: Path) -> tuple[Team, Choice]:
+        job = self._job
+        if path == "general":
+            return GeneralTeam(job), Choice("general", "it was asked for")
+        try:
+            return CompiledTeam(job), Choice("compiled", "every layer has a kernel, and the result matches autograd")
+        except Unsupported as reason:
+            if path == "compiled":
+                raise ValueError(f"this model cannot take the compiled path: {reason}") from reason
+            return GeneralTeam(job), Choice("general", str(reason))
+
+    def _cut(self, sizes: np.ndarray, scores: bool) -> tuple[np.ndarray, list[slice]]:
+        """The order in which to train or score clients of these sizes, and that order's chunks."""
+        return cut(sizes, self._least_chunks)
+
     def _load(self, clients: Clients, indices: list[int]) -> np.ndarray:
         """Their sizes."""
         return clients.load(indices)
 
     def _shares(self, tasks: Sequence[Task]) -> list[list[Task]]:
         sizes = np.maximum(self._load(self._job.train, [task.client for task in tasks]), 1)
-        order, cuts = cut(sizes, self._least_chunks)
+        order, cuts = self._cut(sizes, scores=False)
         return [[tasks[at] for at in order[each]] for each in cuts]
 
     def _room_for(self, chunks: Sequence[list[Task]]) -> tuple[np.ndarray | None, list[np.ndarray]]:
@@ -139,14 +167,3 @@ class Engine:
             values = cores.map(work, items, self._team.ready)
         self._team.rest()
         return values
-
-
-def _choose(job: Job, path: Path) -> tuple[CompiledTeam | GeneralTeam, Choice]:
-    if path == "general":
-        return GeneralTeam(job), Choice("general", "it was asked for")
-    try:
-        return CompiledTeam(job), Choice("compiled", "every layer has a kernel, and the result matches autograd")
-    except Unsupported as reason:
-        if path == "compiled":
-            raise ValueError(f"this model cannot take the compiled path: {reason}") from reason
-        return GeneralTeam(job), Choice("general", str(reason))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedweave.core.batches import PADDING, Inputs, each, logits_of
 from fedweave.core.errors import blaming
-from fedweave.core.flat import FlatView, copy_model
+from fedweave.core.flat import HOST, FlatView, copy_model
 from fedweave.core.parts import Need
 from fedweave.core.pipeline import Pipeline
 from fedweave.core.randomness import borrowed_globals, derive, generator, global_state, seed_globals
@@ -46,6 +46,8 @@ class Job:
     """The output for two rows, as metrics get it, and their targets."""
     freezes_buffers: bool = False
     """Whether training leaves the buffers be, and BatchNorm uses its running statistics."""
+    device: torch.device = HOST
+    """Where clients train, and where the server's tensors are. `model` and the rows are always on the host."""
 
     @property
     def train(self) -> Clients:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -36,7 +36,74 @@ class Trainer(Protocol):
         """Score clients: on `model`, or on the personal model of one whose state is not `None`."""
 
 
-class Worker(CoreWorkspace):
+class Played(NamedTuple):
+    """A turn whose operations may still be queued."""
+
+    report: Report
+    is_sound: bool
+    rows_seen: int
+    rows: Rows
+    """Queued operations may still read them."""
+    final: Tensor | None
+    """The trained weights, where there are held-out rows to score them on."""
+
+    def judged(self, loss: float, length: float, limit: float, ignored: int = 0) -> Report:
+        """Given its summed loss, its weights' length, and the rows of batches that had no loss."""
+        self.report.loss = loss / max(self.rows_seen - ignored, 1)
+        return (
+            self.report if self.is_sound and length <= limit else Report(self.report.number, _why_unusable(self.rows))
+        )
+
+
+class Player(CoreWorkspace):
+    """Takes one client's turn at a time."""
+
+    def play(self, task: Task) -> Played:
+        report = self._run_program(task)
+        final = self.save(self.weights) if self._held_out else None
+        is_sound = bool(self.size) and self._sound and _buffers_are_usable(report, task)
+        return Played(report, is_sound, self._rows_seen, self.rows, final)
+
+    def validate(self, turn: Played) -> None:
+        """Of the latest turn."""
+        if turn.final is None or not (rows := self._held_out):
+            return
+        task, final = self.task, Snapshot(turn.final, {**self.task.start.buffers, **turn.report.buffers})
+        describe, seed = _namer(self.job.train, [task]), derive(task.seed, "validate")
+        before, after = (self.score(model, [rows], describe, seed).clients[0, LOSS] for model in (task.start, final))
+        turn.report.validation = float(before) / len(rows), float(after) / len(rows)
+
+    @contextmanager
+    def _blamed(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            who = self.job.train.describe([task.client])
+            raise TrainingError(f"round {task.version + 1}, {who}: {type(error).__name__}: {error}") from error
+
+    def _run_program(self, task: Task) -> Report:
+        self.begin(task)
+        pipeline, state = self.job.pipeline, task.state
+        with self._blamed(task):
+            if self.size:  # a lazily built client may prove to be empty
+                state = pipeline.local(self, state)
+                if pipeline.upload:
+                    pipeline.upload(self)
+        steps = self.steps, max(self.steps, 1) if self.effective_steps is None else self.effective_steps
+        return Report(task.number, None, self.size, 0.0, *steps, self._changed_buffers(), state, self.extra)
+
+    def _changed_buffers(self) -> dict[str, Tensor]:
+        buffers, first = () if self.job.freezes_buffers else self.buffers().items(), self.task.start.buffers
+        return {name: new.clone() for name, new in buffers if not torch.equal(new, first[name])}
+
+    @abstractmethod
+    def score(
+        self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
+    ) -> Scores:
+        """In evaluation mode. With `keep`, the scores hold the outputs."""
+
+
+class Worker(Player):
     """Runs clients' turns on one core. Subclasses supply the arithmetic."""
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
@@ -44,23 +111,18 @@ class Worker(CoreWorkspace):
         summing, turns = out.ndim == 1, []
         self.measures = np.zeros((len(tasks), TURN_COLUMNS))
         for self.turn, task in enumerate(tasks):
-            report = self._run_program(task)
-            final = self.save(self.weights) if self._held_out else None
-            limit = self._limit if self.size and self._sound and _buffers_are_usable(report, task) else -1.0
+            turn = self.play(task)
+            limit = self._limit if turn.is_sound else -1.0
             if summing:
-                self.deliver(out, self.job.pipeline.summing_weight(task, report), self.turn == 0, limit)
+                self.deliver(out, self.job.pipeline.summing_weight(task, turn.report), self.turn == 0, limit)
             else:
                 self.deliver(out[self.turn], 1.0, True, limit)
             self._held = task.start
-            if final is not None:
-                report.validation = self._validate(task, Snapshot(final, {**task.start.buffers, **report.buffers}))
-            turns.append((report, limit, self._rows_seen, self.rows))  # queued operations may still read those rows
+            self.validate(turn)
+            turns.append((turn, limit))
         self.settle()
-        reports = []
-        for (report, limit, seen, rows), (loss, _, length) in zip(turns, self.measures.tolist(), strict=True):
-            report.loss = loss / max(seen, 1)
-            reports.append(report if length <= limit else Report(report.number, _why_unusable(rows)))
-        return reports
+        measured = zip(turns, self.measures.tolist(), strict=True)
+        return [turn.judged(loss, length, limit) for (turn, limit), (loss, _, length) in measured]
 
     def ask(self, tasks: Sequence[Task]) -> list[Answer]:
         """Clients that start from one model are measured in one pass."""
@@ -99,33 +161,6 @@ class Worker(CoreWorkspace):
         with self._blamed(task):
             return question()
 
-    def _validate(self, task: Task, final: Snapshot) -> tuple[float, float]:
-        assert self._held_out
-        rows, describe, seed = self._held_out, _namer(self.job.train, [task]), derive(task.seed, "validate")
-        before, after = (self.score(model, [rows], describe, seed).clients[0, LOSS] for model in (task.start, final))
-        return float(before) / len(rows), float(after) / len(rows)
-
-    @contextmanager
-    def _blamed(self, task: Task) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            who = self.job.train.describe([task.client])
-            raise TrainingError(f"round {task.version + 1}, {who}: {type(error).__name__}: {error}") from error
-
-    def _run_program(self, task: Task) -> Report:
-        self.begin(task)
-        pipeline, state = self.job.pipeline, task.state
-        with self._blamed(task):
-            if self.size:  # a lazily built client may prove to be empty
-                state = pipeline.local(self, state)
-                if pipeline.upload:
-                    pipeline.upload(self)
-        steps = self.steps, max(self.steps, 1) if self.effective_steps is None else self.effective_steps
-        buffers = () if self.job.freezes_buffers else self.buffers().items()
-        changed = {name: new.clone() for name, new in buffers if not torch.equal(new, task.start.buffers[name])}
-        return Report(task.number, None, self.size, 0.0, *steps, changed, state, self.extra)
-
     def answer(self) -> Tensor | None:
         """The local program's, which needs the model itself."""
         raise NotImplementedError
@@ -136,12 +171,6 @@ class Worker(CoreWorkspace):
 
         With `fresh`, `out` starts from zero. The weights end up equal to `start` again.
         """
-
-    @abstractmethod
-    def score(
-        self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
-    ) -> Scores:
-        """In evaluation mode. With `keep`, the scores hold the outputs."""
 
 
 def _namer(population: Clients, members: Sequence[Task] | Sequence[int]) -> Describe:

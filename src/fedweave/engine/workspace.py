@@ -25,6 +25,11 @@ LOSS, _RIGHT_ANSWERS, LENGTH = range(TURN_COLUMNS)
 _DIVERGED = 1e3  # training has diverged if it makes the weights this many times longer
 
 
+def longest_sound(job: Job, start_length: float) -> float:
+    """Trained weights that are longer than this have diverged."""
+    return _DIVERGED * max(1.0, start_length, job.target_size)
+
+
 class CoreWorkspace(Workspace):
     """One core's vectors, and the turn that is under way."""
 
@@ -67,8 +72,7 @@ class CoreWorkspace(Workspace):
             self.settle()
             self.bind(self.start, model.weights)
             self.blend(self.weights, 1.0, self.start)
-            length = float(model.weights.dot(model.weights)) ** 0.5
-            self._limit = _DIVERGED * max(1.0, length, self.job.target_size)
+            self._limit = longest_sound(self.job, float(model.weights.dot(model.weights)) ** 0.5)
         self._held = None
 
     def batches(self, size: int | None, epochs: int = 1) -> Iterator[Batch]:
@@ -172,15 +176,10 @@ class CoreWorkspace(Workspace):
 
     def reached_spans(self) -> list[slice]:
         """The parts of a vector that the last gradient reached, with neighbours joined."""
-        spans: list[slice] = []
-        for slot, reached in zip(self.job.view.slots, self.reached(), strict=True):
-            if reached:
-                start = spans.pop().start if spans and spans[-1].stop == slot.span.start else slot.span.start
-                spans.append(slice(start, slot.span.stop))
-        return spans
+        return self.job.view.spans(self.reached())
 
     def _allocate(self) -> Tensor:
-        return torch.empty(self.job.view.size, dtype=self.job.view.dtype)
+        return torch.empty(self.job.view.size, dtype=self.job.view.dtype, device=self.job.device)
 
     def bind(self, vector: Vector, tensor: Tensor) -> None:
         self.tensors[vector] = tensor

@@ -27,6 +27,6 @@ class Sparsify(Upload):
         largest = change.abs().topk(self.values_sent(len(change)), sorted=False).indices
         kept = change[largest]
         if self.noise:
-            draws = torch.from_numpy(work.random("upload noise").standard_normal(len(kept))).to(kept.dtype)
+            draws = torch.from_numpy(work.random("upload noise").standard_normal(len(kept))).to(kept)
             kept += self.noise * kept.square().mean().sqrt() * draws * (kept != 0)  # unused parameters stay
         weights.copy_(start).index_add_(0, largest, kept)

@@ -39,8 +39,8 @@ class Appendix:
 
     def encode(self, rows: int, buffers: Mapping[str, Tensor], scale: int) -> np.ndarray:
         """For a sum that multiplies by `scale` and cuts toward zero, which leaves just the whole number."""
-        moves = [(buffers[name] - first).flatten().nan_to_num(0, 0, 0).numpy() for name, first in self._first.items()]
-        fraction, whole = np.modf(self.share(rows) * np.concatenate([np.empty(0), *moves]))
+        moves = [(buffers[name].cpu() - first).flatten().nan_to_num(0, 0, 0) for name, first in self._first.items()]
+        fraction, whole = np.modf(self.share(rows) * np.concatenate([np.empty(0), *map(Tensor.numpy, moves)]))
         if (largest := abs(whole).max(initial=0)) >= self._bound * scale - 1:
             raise TrainingError(
                 f"a buffer has moved by {largest:.3g}, too far for a secure sum; standardise the features"
@@ -55,5 +55,5 @@ class Appendix:
             moves = torch.from_numpy((np.rint(whole * scale) + fraction / self._bound) / shares)
             sizes = [each.numel() for each in self._first.values()]
             for (name, first), move in zip(self._first.items(), moves.split(sizes), strict=True):
-                buffers[name] = (first + move.view(first.shape)).to(old[name].dtype)
+                buffers[name] = (first + move.view(first.shape)).to(old[name])
         return shares, buffers

@@ -106,7 +106,7 @@ class Checkpoints:
         if not self._file.exists():
             return None
         try:
-            stored = read_state(self._file)
+            stored = read_state(self._file, self._jobs[0].device)
             version, identity, state = stored["version"], stored["identity"], Stored(stored["runs"], stored["shared"])
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(

@@ -1,5 +1,6 @@
 """The engine that a simulation's settings ask for."""
 
+from fedweave.engine.device_engine import DeviceEngine
 from fedweave.engine.engine import Engine
 from fedweave.engine.job import Job
 from fedweave.runtimes.ray.connection import require_ray
@@ -7,6 +8,8 @@ from fedweave.runtimes.settings import RunSettings
 
 
 def engine_for(job: Job, settings: RunSettings) -> Engine:
+    if settings.uses_device:
+        return DeviceEngine(job, settings.engine)
     if not settings.ray:
         return Engine(job, settings.engine)
     require_ray(settings.ray)

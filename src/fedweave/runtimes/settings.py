@@ -79,7 +79,11 @@ class RunSettings(Settings):
         default=None,
         description="Spread the work over [Ray](ray.md): `HOST:PORT`, `auto` for a running cluster, or `local`.",
     )
-    engine: Path = Field(default="auto", description="`compiled`, `general`, or `auto` for compiled where possible.")
+    device: str = Field(default="cpu", description="`cpu`, or a [GPU](gpu.md): `cuda`, or one by number, as `cuda:1`.")
+    engine: Path = Field(
+        default="auto",
+        description="`compiled`, `stacked`, `general`, or `auto`: where possible compiled, or on a GPU stacked.",
+    )
     clock: Clock = Field(default_factory=Clock, description="How long clients take; see `[clock]`.")
     early_stopping: EarlyStopping | None = Field(default=None, description="`true`, or see `[early_stopping]`.")
     checkpoint_every: int | None = Field(
@@ -97,11 +101,31 @@ class RunSettings(Settings):
             raise ValueError(f"it must be `local`, `auto` or a Ray head's HOST:PORT, not {address!r}")
         return address
 
+    @field_validator("device", mode="before")
+    @classmethod
+    def _names_a_device(cls, device: object) -> str:
+        if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", name := str(device).lower()):
+            raise ValueError(f"it must be `cpu`, `cuda` or a GPU by number, as `cuda:1`, not {device!r}")
+        return name
+
+    @model_validator(mode="after")
+    def _device_can_serve(self) -> Self:
+        if self.ray and self.uses_device:
+            raise ValueError("ray spreads clients over processor cores, so it takes no GPU device or stacked engine")
+        if self.device != "cpu" and self.engine == "compiled":
+            raise ValueError(f"the compiled engine runs on the CPU, not on {self.device}; use the engine auto")
+        return self
+
     @model_validator(mode="after")
     def _best_round_is_scored(self) -> Self:
         if self.early_stopping and self.eval_clients:
             raise ValueError("any round may prove the best, so early_stopping takes no eval_clients; use eval_every")
         return self
+
+    @property
+    def uses_device(self) -> bool:
+        """Whether one device trains all clients, rather than each core some."""
+        return self.device != "cpu" or self.engine == "stacked"
 
     def reached(self, accuracy: float | None) -> bool:
         """Whether there is a target, and `accuracy` meets it."""
@@ -112,6 +136,8 @@ def described(settings: RunSettings, method: Method, setup: Setup) -> dict[str, 
     """As plain values."""
     table = {name: value for name, value in settings.table().items() if name in RunSettings.model_fields}
     table.pop("ray", None)  # where a run trains is no part of what it is
+    if table.pop("device", "cpu") != "cpu":  # but a GPU rounds in its own way
+        table["device"] = "cuda"
     table |= {"loss": loss_of(setup.loss), "metrics": list(setup.metrics), "augmentation": setup.augment}
     table["method"] = Method.table(method) | {"server": method.pipeline().server.table()}
     table["method"].pop("preset", None)

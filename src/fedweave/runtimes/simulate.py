@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path as Folder
 from typing import Any
 
+import torch
 from torch import nn
 
 from fedweave.core.files import claimed
@@ -49,6 +50,7 @@ def simulate(
     measure_conflict: bool = False,
     workers: int | None = None,
     ray: str | None = None,
+    device: str | torch.device = "cpu",
     engine: Path = "auto",
     on_round: Callbacks = None,
     checkpoint: str | PathLike[str] | None = None,
@@ -67,6 +69,7 @@ def simulate(
         augment: changes training batches: an `Augment`, or any function of (inputs, NumPy generator).
         clock: how long clients take. Default: half-normal durations, and no client slower than another.
         classes, domains: the labels' names, and each client's domain, for the history and the report.
+        device: "cuda" or "cuda:1" trains and evaluates on that GPU. `model` is given, and returned, on the CPU.
         on_round: called with each new `Round`; or a list of such functions.
         checkpoint: a folder to keep a checkpoint in. The same call goes on from it, and may have more rounds.
         others: see `RunSettings`.

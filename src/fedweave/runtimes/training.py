@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from torch import nn
 from fedweave.core.aggregation import with_notes
 from fedweave.core.cores import available_cores, use_cores
 from fedweave.core.errors import TrainingError
-from fedweave.core.flat import Snapshot
+from fedweave.core.flat import HOST, Snapshot
 from fedweave.core.messages import Task
 from fedweave.core.parts import Need
 from fedweave.core.server import Server, ServerState
@@ -23,6 +24,7 @@ from fedweave.engine.clients import read_clients
 from fedweave.engine.engine import Choice
 from fedweave.engine.job import Job, prepare_job
 from fedweave.engine.replay.model import ModelReplay
+from fedweave.engine.stacked.device import device_named
 from fedweave.methods.method import Method
 from fedweave.methods.presets import method_of, name_of
 from fedweave.privacy.budget import Spent
@@ -69,10 +71,12 @@ class Travel(Protocol):
 
 
 def job_for(setup: Setup, method: Method, settings: RunSettings) -> Job:
+    device = device_named(settings.device)
     if stopping := settings.early_stopping:
         setup = setup.with_validation(stopping.validation_share, settings.seed)
     given = setup.train, setup.test, setup.loss, setup.augment, settings.seed, setup.validation
-    return planned(prepare_job(setup.model, method.pipeline(settings.measure_conflict), *given), settings.rounds)
+    job = prepare_job(setup.model, method.pipeline(settings.measure_conflict), *given)
+    return planned(replace(job, device=device), settings.rounds)
 
 
 class Training(ABC):
@@ -96,7 +100,8 @@ class Training(ABC):
             self.late = settings.clock.late.holders(job.train, self._classes) if settings.clock.late else []
             self._slowness = settings.clock.slowness_of(len(job.train.names), self.late, settings.seed)
             self._replay = ModelReplay(job) if job.pipeline.needs(Need.REPLAY) else None
-            (self._clients, self.engine), self.model, first = self._reach_clients(), job.model, job.view.read(job.model)
+            (self._clients, self.engine), self.model = self._reach_clients(), job.model
+            first = job.view.read(job.model).to(job.device)
         guarded = self._clients, self._contributors, method.privacy
         self.safeguards = Safeguards(job, *guarded, settings.rounds, settings.seed)
         self._has_run_out = False
@@ -216,12 +221,12 @@ class Training(ABC):
 
     @property
     def current(self) -> Snapshot:
-        """The server's model. It may be replaced between `train_round` and `end_round`, before any task has it."""
-        return self._server.state.model
+        """The server's model, on the host. It may be replaced between `train_round` and `end_round`."""
+        return self._server.state.model.to(HOST)
 
     @current.setter
     def current(self, model: Snapshot) -> None:
-        self._server.state.model = model
+        self._server.state.model = model.to(self.job.device)
 
     def is_last(self, round_: int) -> bool:
         """Of the round that has just been trained."""
@@ -308,7 +313,7 @@ class Training(ABC):
     def _scores(self, round_: int, in_full: bool = False) -> Row:
         scores: Row = {}
         for purpose, evaluation in self._evaluations.items():
-            found = (evaluation.in_full if in_full else evaluation)(self.current, round_)
+            found = (evaluation.in_full if in_full else evaluation)(self._server.state.model, round_)
             scores |= found if purpose == "test" else {each.validation: found[each.name] for each in self.measures}
             if purpose == "validation" and self._watched and found["test_loss"] and found[self._watched.name] is None:
                 raise TrainingError(f"early stopping watches {self._watched.title}, which no validation client has")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fedweave.core.batches import forward
-from fedweave.core.flat import Snapshot, copy_model
+from fedweave.core.flat import HOST, Snapshot, copy_model
 from fedweave.core.messages import Answer, Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
@@ -27,7 +27,7 @@ class GeneralWorker(Worker):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._model = copy_model(job.model, share_frozen=True)
+        self._model = own_model(job)
         self._parameters = job.view.parameters(self._model)
         for parameter, hooks in zip(self._parameters, job.gradient_hooks, strict=True):
             for hook in hooks:
@@ -36,7 +36,7 @@ class GeneralWorker(Worker):
         self._views: dict[Vector, list[Tensor]] = {}
         self._loaded: list[Tensor] = []
         self._reached = [True] * len(self._parameters)
-        self._channels_last = _takes_channels_last(job)
+        self._channels_last = job.device == HOST and _takes_channels_last(job)
         self._training: bool | None = None
         frozen = [each._buffers for each in self._model.modules() if job.freezes_buffers]
         self._first_buffers = [(own, deepcopy(own)) for own in frozen if own]
@@ -58,10 +58,8 @@ class GeneralWorker(Worker):
 
     def _set_mode(self, training: bool) -> None:
         if self._training != training:
-            self._model.train(training)
+            set_mode(self._model, training, self.job.freezes_buffers)
             self._training = training
-            for module in self._model.modules() if self.job.freezes_buffers else ():
-                module.training &= not getattr(module, "track_running_stats", False)
 
     @contextmanager
     def module(self) -> Iterator[nn.Module]:
@@ -176,9 +174,12 @@ class GeneralWorker(Worker):
         self._load(self.weights)
         self.job.view.write_buffers(model, self._model)
         with borrowed_globals(derive(seed, "test")):
-            scores = score_clients(self.job, clients, describe, self._predict, keep)
+            scores = self._scores(clients, describe, keep)
         self._reclaim(self.weights)
         return scores
+
+    def _scores(self, clients: Sequence[Rows], describe: Describe, keep: bool) -> Scores:
+        return score_clients(self.job, clients, describe, self._predict, keep)
 
     def _predict(self, pieces: list[Piece]) -> list[tuple[Any, Tensor]]:
         inputs, targets = zip(*(piece.rows.take(piece.chosen) for piece in pieces), strict=True)
@@ -187,6 +188,19 @@ class GeneralWorker(Worker):
             output = forward(self._model, self._laid_out(x))
         outputs = output.split([len(target) for target in targets]) if len(inputs) > 1 else [output]
         return list(zip(outputs, targets, strict=True))
+
+
+def own_model(job: Job) -> nn.Module:
+    """A copy on the job's device."""
+    if job.device == HOST:
+        return copy_model(job.model, share_frozen=True)
+    return copy_model(job.model).to(job.device)
+
+
+def set_mode(model: nn.Module, training: bool, freezes_buffers: bool) -> None:
+    model.train(training)
+    for module in model.modules() if freezes_buffers else ():
+        module.training &= not getattr(module, "track_running_stats", False)
 
 
 def _takes_channels_last(job: Job) -> bool:

@@ -75,7 +75,7 @@ class ModelReplay(Replay):
 
         def objective(parameters: Named, buffers: Named, x: Tensor, y: Tensor) -> Tensor:
             inputs, targets = self.decode(x, y)
-            with _NoDropout():
+            with NoDropout():
                 output = functional_call(model, (parameters, buffers), inputs)
             return self._space.loss(output, targets).reshape(())
 
@@ -86,10 +86,7 @@ class ModelReplay(Replay):
         """A copy for each thread."""
         if lane not in self._models:
             self._models[lane] = model = copy_model(self._job.model, share_frozen=True)
-            model.train()
-            for module in model.modules():
-                if isinstance(module, nn.RNNBase | nn.MultiheadAttention):  # their dropout is inside one call
-                    module.dropout = 0.0
+            without_inner_dropout(model.train())
         return self._models[lane]
 
     def _rehearse(self, count: int) -> None:
@@ -114,7 +111,14 @@ class ModelReplay(Replay):
         return count
 
 
-class _NoDropout(TorchFunctionMode):
+def without_inner_dropout(model: nn.Module) -> None:
+    """Turn off the dropout that is inside one call, where `NoDropout` cannot reach it."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            module.dropout = 0.0
+
+
+class NoDropout(TorchFunctionMode):
     """Unlike evaluation mode, it leaves all else as in training."""
 
     def __torch_function__(

@@ -75,7 +75,7 @@ class DpSgd(LocalSgd):
         deviation = self.noise_for(work.size) * self.clip
 
         def descend(weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
-            total = torch.from_numpy(stream.normal(work.view.size, deviation))
+            total = torch.from_numpy(stream.normal(work.view.size, deviation)).to(work.tensor(into).device)
             if batch.size:
                 before = work.save(weights)
                 with work.module() as model:

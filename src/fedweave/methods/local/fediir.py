@@ -29,7 +29,7 @@ class FedIir(LocalSgd):
 
     def answer(self, work: Workspace, model: nn.Module) -> Tensor:
         """The classifier's gradient over all the client's rows."""
-        total, rows = torch.zeros(1, dtype=work.view.dtype), 0  # which is wider than a bfloat16 gradient
+        total, rows = work.tensor(work.start).new_zeros(1), 0  # which is wider than a bfloat16 gradient
         for batch in self.batches(work, epochs=1):
             x, y = work.take(batch)
             total, rows = total + batch.size * self._gradient(work.loss(model(x), y), model, False), rows + batch.size
@@ -39,7 +39,7 @@ class FedIir(LocalSgd):
         gradients = shared.without_wild()
         stacked = torch.stack(list(gradients.values()))
         rows = torch.tensor([shared.rows[client] for client in gradients], dtype=torch.float64)
-        mean = (rows / rows.sum()).to(stacked.dtype) @ stacked
+        mean = (rows / rows.sum()).to(stacked) @ stacked
         return (1 - self.smoothing) * mean + (0 if state is None else self.smoothing * state)
 
     def brief(self, task: Task, state: Tensor) -> Tensor:

@@ -47,9 +47,9 @@ def _projected(gram: np.ndarray, order: np.ndarray, kept: int) -> np.ndarray:
 def _off_opposed(direction: Tensor, matrix: Tensor, absent: np.ndarray) -> Tensor:
     if not absent.any():
         return direction
-    rows, whole = matrix.numpy(), [slice(0, len(direction))]
-    opposed = absent & (row_products(rows, whole, direction.numpy())[0][0] < 0)
+    whole = [slice(0, len(direction))]
+    opposed = absent & (row_products(matrix, whole, direction)[0][0] < 0)
     if not opposed.any():
         return direction
-    total = torch.from_numpy(weighted_rows(rows, whole, [opposed.astype(rows.dtype)])).double()
+    total = weighted_rows(matrix, whole, [opposed.astype(np.float32)]).double()
     return (direction - total * (total @ direction.double() / (total @ total))).to(direction.dtype)

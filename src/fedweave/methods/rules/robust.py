@@ -5,12 +5,10 @@ import warnings
 from abc import abstractmethod
 from typing import Any
 
-import numpy as np
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedweave.core.linalg import by_columns
+from fedweave.core.linalg import middle_means
 from fedweave.core.parts import Rule
 from fedweave.core.schedule import Schedule
 from fedweave.core.updates import Updates
@@ -35,17 +33,10 @@ class Trimming(Rule):
             )
 
     def direction(self, updates: Updates, state: Any) -> tuple[Tensor, Any]:
-        matrix, rows = updates.matrix.numpy(), len(updates)
+        rows = len(updates)
         if rows < _FEWEST:
             warnings.warn(f"a step has under {_FEWEST} updates, so {self.title} cannot outvote a bad one", stacklevel=2)
-        cut = min(self.trimmed(rows), (rows - 1) // 2)
-
-        def middle(_: int, columns: slice) -> np.ndarray:
-            values = matrix[:, columns].T.copy()  # NumPy sorts adjacent values with vector instructions
-            values.sort()
-            return values[:, cut : rows - cut].mean(1, np.float64)
-
-        return torch.from_numpy(by_columns(matrix, updates.groups, middle)), state
+        return middle_means(updates.matrix, updates.groups, min(self.trimmed(rows), (rows - 1) // 2)), state
 
 
 class Median(Trimming):

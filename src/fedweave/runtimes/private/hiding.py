@@ -60,7 +60,7 @@ class Hiding:
             divisor = shares if arrangement.by_size and shares else divisor
         elif (noise := self._central_noise(UPDATES, version)) is not None:
             total = total + (tree.step(noise) if tree and arrangement.privacy.noise == "tree" else noise)
-        return Released(torch.from_numpy(total[:size] / divisor).to(model.weights.dtype), buffers)
+        return Released(torch.from_numpy(total[:size] / divisor).to(model.weights), buffers)
 
     def _cut(self, tasks: Sequence[Task]) -> Cut | None:
         if not (histogram := self._arrangement.histogram) or (total := self.contributors.histogram(tasks)) is None:

@@ -46,7 +46,7 @@ class Attentive(nn.Module):
 
 def partners_of(labels: Tensor, random: np.random.Generator) -> Tensor:
     """For each row, another of its class, or itself where there is none."""
-    same = (labels[:, None] == labels).numpy()
+    same = (labels[:, None] == labels).cpu().numpy()
     merits = same * (1 + random.random(same.shape))
     np.fill_diagonal(merits, 0.5)
     return torch.from_numpy(merits.argmax(1))

@@ -27,7 +27,7 @@ def summary_of(styles: Tensor) -> Tensor:
 
 def shifted(styles: Tensor, summary: Tensor, random: np.random.Generator) -> Tensor:
     """Rows whose styles are spread over the batch's own keep them, and the other half draw from another client's."""
-    noise = torch.from_numpy(random.standard_normal(styles.shape)).to(styles.dtype)
+    noise = torch.from_numpy(random.standard_normal(styles.shape)).to(styles)
     drawn, kept = summary[0] + summary[1] * noise, _spread_out(styles.flatten(1), len(styles) // 2, random)
     drawn[:, 1].clamp_(min=0)
     drawn[kept] = styles[kept]
@@ -41,13 +41,13 @@ def explored(styles: Tensor, originals: int, reach: float) -> Tensor:
 
 
 def mixed(styles: Tensor, random: np.random.Generator) -> Tensor:
-    shares = torch.from_numpy(random.beta(_MIXING, _MIXING, (len(styles), 1, 1))).to(styles.dtype)
+    shares = torch.from_numpy(random.beta(_MIXING, _MIXING, (len(styles), 1, 1))).to(styles)
     return styles.lerp(styles[random.permutation(len(styles))], shares)
 
 
 def balancing(labels: Tensor, random: np.random.Generator) -> Tensor:
     """As many rows again, each from whichever of the batch's classes is then the rarest."""
-    _, classes, counts = np.unique(labels.numpy(), return_inverse=True, return_counts=True)
+    _, classes, counts = np.unique(labels.cpu().numpy(), return_inverse=True, return_counts=True)
     rows = []
     for _ in range(len(labels)):
         rarest = counts.argmin()
@@ -63,7 +63,7 @@ def _as_map(features: Tensor) -> Tensor:
 
 def _spread_out(points: Tensor, count: int, random: np.random.Generator) -> list[int]:
     """The seeding of k-means++."""
-    distances = torch.cdist(points.double(), points.double()).square().nan_to_num(0, 0, 0).numpy()
+    distances = torch.cdist(points.double(), points.double()).square().nan_to_num(0, 0, 0).cpu().numpy()
     nearest, chosen = np.ones(len(points)), list[int]()
     while len(chosen) < count and nearest.any():
         chosen.append(int(random.choice(len(points), p=nearest / nearest.sum())))

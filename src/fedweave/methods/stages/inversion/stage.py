@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from pydantic import Field
 
+from fedweave.core.flat import HOST
 from fedweave.core.parts import Need, Stage
 from fedweave.core.randomness import derive, generator
 from fedweave.core.replay import Replay, Synthetic, Turn
@@ -61,7 +62,7 @@ class Inversion(Stage, Fitting):
         compensated, residuals = torch.zeros(len(updates)), []
         for row, fit in zip(rows, fits, strict=True):
             assert fit.now is not None
-            client, raw = int(updates.clients[row]), updates.matrix[row]
+            client, raw = int(updates.clients[row]), updates.matrix[row].cpu()
             offset = raw - fit.replayed if self.estimate == "residual" else torch.zeros_like(raw)
             memory.sets.pop(client, None)
             if fit.residual < 1 and (estimate := fit.now + offset).isfinite().all():
@@ -94,10 +95,10 @@ class Inversion(Stage, Fitting):
 
     def _target(self, updates: Updates, row: int, memory: Memory, replay: Replay) -> Target:
         context, client = updates.context, int(updates.clients[row])
-        warm, now = memory.sets.get(client), Turn(context.current, context.version, context.sizes[row])
+        warm, now = memory.sets.get(client), Turn(context.current.to(HOST), context.version, context.sizes[row])
         guess = warm or replay.noise(min(self.rows, now.rows), generator(context.seed, "noise", client, now.version))
         iterations = self.warm_iterations if warm else self.iterations
-        return Target(updates.matrix[row], context.turn(row), guess, iterations, now)
+        return Target(updates.matrix[row].cpu(), context.turn(row), guess, iterations, now)
 
     def _judge(self, updates: Updates, memory: Memory, replay: Replay) -> None:
         """An update that arrives is the truth for the latest estimate made up to the version that it started from."""
@@ -107,8 +108,8 @@ class Inversion(Stage, Fitting):
             if due := [each for each in waiting if each.version <= turn.version]:
                 _, data, raw, offset = due[-1]
                 estimate = replay.prepare([turn], self.gradients)(data.x[None], data.y[None])[0].detach() + offset
-                raw_error += float(raw.dist(truth, 1))
-                estimate_error += float(estimate.dist(truth, 1))
+                raw_error += float(raw.dist(truth.cpu(), 1))
+                estimate_error += float(estimate.dist(truth.cpu(), 1))
             if waiting := waiting[len(due) :]:
                 memory.pending[client] = waiting
         if raw_error or estimate_error:

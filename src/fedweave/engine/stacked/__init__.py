@@ -1,0 +1,1 @@
+"""The GPU path: a cohort trained as one batched program."""
