@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from measuring import SYSTEMS, print_table
 
-_ROUNDS = 50
+_ROUNDS = 30
 _MARKS = ("Imported", "Round 1/")
 _EXTRAS = {
     "no checkpoints, one evaluation": (_ROUNDS, 0),

@@ -21,7 +21,7 @@ from stopwatch import Stopwatch
 import fedweave as fw
 from fedweave.methods.presets import PRESETS
 
-_UNTIMED, _LEAST_STEPS, _MOST_COHORTS, _ENOUGH_SECONDS = 2, 2, 8, 0.4
+_UNTIMED, _LEAST_STEPS, _MOST_COHORTS, _ENOUGH_SECONDS = 2, 2, 6, 0.25
 _FEDAVG_EVERY = 10  # cases, since the machine's speed drifts
 
 
@@ -58,7 +58,7 @@ def main(name: str, cores: int) -> None:
                 baselines.append(steps_of(work, "fedavg", math.inf, workers=cores)[0])
             try:
                 timed[case] = steps_of(work, preset, _ENOUGH_SECONDS, workers=cores, **options)
-            except ValueError as error:
+            except (ValueError, fw.TrainingError) as error:
                 refused[case] = {"refused": str(error)}
     fedavg = list(map(median, zip(*baselines, strict=True)))
     # A run that stopped early is compared with the same rounds of FedAvg, which have the same cohorts.
