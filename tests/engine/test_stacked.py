@@ -75,12 +75,14 @@ def agree(device, model, data, path="stacked", tolerance=2e-5, **settings):
     return found
 
 
-def test_a_round_is_plain_pytorch(device):
+def test_a_round_is_plain_pytorch_whatever_the_flags(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     model, data = dense(), [pair for pair in clients() if len(pair[1])]
     method = fw.Method(local=fw.LocalSgd(lr=0.3, batch_size="full"), rule=fw.Mean())
     found = fw.simulate(model, data, method=method, rounds=1, device=device, engine="stacked").model
     F.cross_entropy(model(torch.cat([x for x, _ in data])), torch.cat([y for _, y in data])).backward()
     torch.testing.assert_close([*found.parameters()], [each - 0.3 * each.grad for each in model.parameters()])
+    assert torch.backends.cuda.matmul.allow_tf32
 
 
 @pytest.mark.parametrize(
@@ -231,7 +233,8 @@ def test_every_preset_agrees_and_resumes_on_a_gpu(preset, tmp_path):
     model, data = convolutional(nn.GroupNorm(2, 4)), clients((2, 6, 6))
     settings = {"method": preset, "device": "cuda", "measure_conflict": True}
     if "fedsr" not in preset:  # whose noise is the device's
-        agree("cuda", model, data, None, 1e-3, method=preset, rounds=3)
+        path = "general" if fw.preset(preset).local.defines("objective") else "stacked"
+        agree("cuda", model, data, path, 1e-3, method=preset, rounds=3)
     whole = fw.simulate(model, data, data, rounds=3, **settings)
     for rounds in (2, 3) if preset != "fedga" else (3, 3):  # its steps follow the number of rounds
         resumed = fw.simulate(model, data, data, rounds=rounds, checkpoint=tmp_path, **settings)

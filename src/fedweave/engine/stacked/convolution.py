@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 _MOST_CHANNELS = 128  # with more, one client's convolution fills the device, and cuDNN does well
 _MOST_VALUES = 1 << 28  # the kernels' offsets have 32 bits
+_WIDEST_FILTER = 15  # its lines and columns have a bit each
 _PART_PIXELS = 256
 _MOST_PARTS = 128
 
@@ -42,7 +43,8 @@ def _square(setting: Any) -> int | None:
 def _suits_kernels(x: Tensor, weight: Tensor) -> bool:
     _, outputs, channels, height, width = weight.shape
     is_small = max(outputs, channels) <= _MOST_CHANNELS and x[:, :, 0].numel() * max(outputs, channels) < _MOST_VALUES
-    return x.is_cuda and x.dtype == weight.dtype == torch.float32 and height == width and is_small and _kernels_run()
+    is_square = height == width <= _WIDEST_FILTER
+    return x.is_cuda and x.dtype == weight.dtype == torch.float32 and is_square and is_small and _kernels_run()
 
 
 @cache

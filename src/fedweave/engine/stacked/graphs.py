@@ -1,7 +1,9 @@
 """Launching a step's hundreds of kernels as one CUDA graph."""
 
+import gc
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import cache
 
 import torch
@@ -32,11 +34,13 @@ class Graphs:
 
     def _replay_of(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._memory, capture_error_mode="thread_local")
-        try:
+        with ExitStack() as ending:
+            if gc.isenabled():  # collecting an earlier run's graph would break the capture
+                gc.disable()
+                ending.callback(gc.enable)
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            ending.callback(graph.capture_end)
             work()
-        finally:
-            graph.capture_end()
         return graph.replay
 
 
