@@ -16,9 +16,10 @@ from fedweave.core import device_linalg
 from fedweave.engine.stacked import worker
 from fedweave.engine.stacked.convolution import convolve
 from fedweave.methods.presets import PRESETS
+from support import fedweave
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a CUDA device")
-SIZES = 23, 1, 9, 41, 20, 5, 0, 21
+SIZES = 23, 1, 9, 61, 20, 5, 0, 21
 pytestmark = pytest.mark.filterwarnings("ignore::fedweave.core.errors.ClientWarning")
 
 
@@ -75,8 +76,9 @@ def agree(device, model, data, path="stacked", tolerance=2e-5, **settings):
     return found
 
 
-def test_a_round_is_plain_pytorch_whatever_the_flags(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def test_a_round_is_plain_pytorch_whatever_the_flags(device, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.backends.cuda.matmul.allow_tf32 = True
     model, data = dense(), [pair for pair in clients() if len(pair[1])]
     method = fw.Method(local=fw.LocalSgd(lr=0.3, batch_size="full"), rule=fw.Mean())
     found = fw.simulate(model, data, method=method, rounds=1, device=device, engine="stacked").model
@@ -124,6 +126,13 @@ def test_parts_agree_in_chunks(device, parts, monkeypatch):
 )
 def test_losses_never_see_padding(device, loss, real):
     agree(device, dense(), clients(real=real), loss=loss)
+
+
+def test_all_clients_are_scored_in_one_pass(device):
+    model, passes = dense(), []
+    model.register_forward_hook(lambda module, _, output: None if module.training else passes.append(len(output)))
+    fw.simulate(model, clients(), clients(), rounds=1, device=device, engine="stacked")
+    assert passes[-1] == sum(SIZES)
 
 
 def test_rows_that_are_made_as_needed_agree(device):
@@ -267,3 +276,10 @@ def test_clusters_agree_on_a_gpu():
     clusters = [fw.Cluster(copy.deepcopy(model), data[at::2], data[at::2], "fedavg") for at in range(2)]
     found, expected = (fw.simulate_clusters(clusters, rounds=3, device=own).history for own in ("cuda", "cpu"))
     np.testing.assert_allclose(found["test_loss"], expected["test_loss"], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("elsewhere")
+def test_the_command_line_takes_a_device(device):
+    assert f"stacked path on {device}" in fedweave(f"run --device {device} --set engine=stacked --rounds 1").output
+    for command in ("run", "compare --methods fedavg,craft"):
+        assert "there is no device cuda:99" in fedweave(f"{command} --device cuda:99", 2).output
