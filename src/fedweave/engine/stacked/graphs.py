@@ -15,6 +15,7 @@ class Graphs:
     """They run one after another and keep no results of their own, so they share their memory."""
 
     def __init__(self, device: torch.device) -> None:
+        torch.cuda.empty_cache()  # earlier runs' graphs keep their memory until then, and a capture cannot free it
         self._device, self._memory = device, torch.cuda.graph_pool_handle()
         self._captured: dict[Hashable, Callable[[], None]] = {}
 
