@@ -12,6 +12,8 @@ from support import Forward
 SMOOTH = [nn.Tanh, nn.Sigmoid, nn.SiLU, nn.GELU, partial(nn.GELU, "tanh"), nn.Mish, partial(nn.Softplus, 2, 5), nn.ELU]
 KINKED = [nn.ReLU, nn.ReLU6, partial(nn.LeakyReLU, 0.2), nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.SELU]
 FUNCTIONAL = [
+    lambda x: (1 - x) / (2 + x * x),
+    lambda x: x * torch.linspace(1, 2, x.shape[-1]),
     lambda x: F.relu(x + 0.1, inplace=True),
     torch.tanh,
     lambda x: x * x.sigmoid(),
@@ -49,6 +51,24 @@ def pools():
     )
 
 
+def line_layers(channels):
+    sizes = st.integers(1, 5), st.integers(1, 2), st.integers(0, 2)
+    window = {"kernel_size": st.integers(2, 3), "stride": st.none() | st.integers(1, 3), "padding": st.integers(0, 1)}
+    return st.one_of(
+        st.builds(nn.Conv1d, st.just(channels), st.integers(1, 9), *sizes),
+        st.builds(nn.MaxPool1d, **window, ceil_mode=st.booleans()),
+        st.builds(nn.AvgPool1d, **window, count_include_pad=st.booleans()),
+        st.builds(nn.AdaptiveAvgPool1d, st.integers(1, 5)),
+        st.builds(nn.AdaptiveMaxPool1d, st.integers(1, 5)),
+    )
+
+
+def norms(width):
+    """A large epsilon keeps a few values from magnifying rounding."""
+    kinds = nn.BatchNorm1d, nn.LayerNorm, nn.RMSNorm, partial(nn.LayerNorm, elementwise_affine=False)
+    return st.sampled_from([partial(kind, width, 0.1) for kind in kinds])
+
+
 def image_layers(shape):
     channels = shape[0]
     pooled = st.builds(nn.Sequential, convolutions(shape), st.builds(nn.ReLU), st.builds(nn.MaxPool2d, pairs(2, 3)))
@@ -60,6 +80,15 @@ def image_layers(shape):
         st.builds(residual, inner=st.builds(partial(nn.Conv2d, channels, channels, 3, padding=1))),
         st.builds(partial(Forward, lambda _, x: x * x.mean((2, 3), keepdim=True))),
         st.builds(partial(Forward, lambda _, x: F.pad(x.permute(0, 1, 3, 2)[:, :, ::2], (1, 0)))),
+        st.builds(
+            partial(Forward, lambda m, x: torch.cat([x, m.inner(x)], 1)),
+            inner=st.builds(partial(nn.Conv2d, channels, 3, 1)),
+        ),
+        st.builds(
+            partial(Forward, lambda m, x: x + m.shift), shift=st.builds(lambda: nn.Parameter(torch.randn(shape[1], 1)))
+        ),
+        st.builds(partial(Forward, lambda m, x: m.inner(x.flatten(2)).unsqueeze(2)), inner=line_layers(channels)),
+        st.builds(nn.Sequential, st.builds(partial(nn.BatchNorm2d, channels, 0.1)), st.builds(nn.ReLU)),
         st.builds(nn.Linear, st.just(shape[2]), st.integers(1, 9)),
         *[
             st.builds(partial(nn.GroupNorm, n, channels))
@@ -75,7 +104,7 @@ def models(draw, dropout=False):
     torch.manual_seed(draw(st.integers(0, 1000)))
     image = st.tuples(st.integers(1, 5), st.integers(1, 14), st.integers(1, 14))
     shape, layers = draw(image | st.tuples(widths) | image), []
-    x = torch.zeros(1, *shape)
+    x = torch.zeros(2, *shape)
 
     def add(layer):
         nonlocal x
@@ -96,6 +125,8 @@ def models(draw, dropout=False):
     add(draw(st.sampled_from([nn.Flatten(), Forward(lambda _, x: x.reshape(x.size(0), -1))])))
     for _ in range(draw(st.integers(0, 2))):
         add(nn.Linear(x.shape[1], draw(widths), draw(st.booleans())))
+        if draw(st.booleans()):
+            add(draw(norms(x.shape[1]))())
         add(draw(activations)())
         if dropout:
             add(nn.Dropout(draw(st.sampled_from([0, 0.2, 0.5]))))

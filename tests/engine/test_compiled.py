@@ -1,4 +1,5 @@
 import platform
+import re
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.nn import functional as F
 import fedweave as fw
 from architectures import KINKED, SMOOTH, models
 from fedweave.core.flat import FlatView
-from fedweave.engine.compiled.compile import errors_against_autograd
-from fedweave.engine.compiled.plan import Plan
+from fedweave.engine.compiled.check import errors_against_autograd
+from fedweave.engine.compiled.plan import Layout, Plan
 from fedweave.engine.compiled.trace import trace
 from support import ROOT, Forward, assert_close, clients, flat, full_batch, plain_fedavg, python
 
@@ -19,14 +20,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
 @settings(max_examples=150)
-@given(models(), st.integers(1, 25) | st.integers(60, 150))
+@given(models(), st.integers(2, 25) | st.integers(60, 150))
 def test_random_architectures_train_and_score_as_autograd_does(drawn, rows):
     model, shape = drawn
     [(x, y)] = train = clients([rows], shape)
     result = fw.simulate(model, train, train, method=full_batch(), rounds=1, engine="compiled")
     expected = plain_fedavg(model, train)
     assert (flat(result.model) - expected).norm() <= 2e-3 * (flat(model) - expected).norm() + 1e-6
-    output = result.model(x.clone())
+    output = result.model.eval()(x.clone())
     assert_close(result.history["test_loss"][0], F.cross_entropy(output, y).item(), 1e-4)
     assert abs(result.history["accuracy"][0] * rows - (output.argmax(1) == y).sum()) < 0.5
 
@@ -48,9 +49,8 @@ def test_full_sized_models_take_torchs_steps(name):
 @given(models(dropout=True))
 def test_random_architectures_with_dropout_match_autograd_under_the_same_masks(drawn):
     model, shape = drawn
-    view = FlatView(model)
-    plan = Plan(trace(model, shape, training=True), model, view, training=True)
-    assert max(errors_against_autograd(plan, model, view, shape)) < 1e-3
+    plan = Plan(trace(model, shape), Layout.of(model, FlatView(model)), training=True)
+    assert max(errors_against_autograd(plan, model)) < 1e-3
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are x86's instruction sets")
@@ -65,7 +65,7 @@ def test_narrower_vectors(features, tmp_path):
 
         tests = runpy.run_path({str(ROOT / "tests" / "engine" / "test_compiled.py")!r})
         check = tests["test_random_architectures_train_and_score_as_autograd_does"].hypothesis.inner_test
-        tests["given"](tests["models"](), tests["st"].integers(1, 70))(
+        tests["given"](tests["models"](), tests["st"].integers(2, 70))(
             settings(max_examples=40, derandomize=True, deadline=None, database=None)(check)
         )()
         print(LANES)
@@ -128,13 +128,17 @@ def unusual(function):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (nn.Sequential(nn.Linear(6, 3), nn.PReLU()), "prelu, which has no kernel, in PReLU '1'"),
+        (unusual(lambda m, x: m.a(x.sin()).cos().exp()), "3 calls that have no kernel: sin, cos, exp"),
+        (
+            nn.Sequential(unusual(lambda m, x: m.a(F.normalize(x, dim=0)))),
+            "normalize, which has no kernel, .* in Forward '0'",
+        ),
         (hooked(), "hooks"),
         (unusual(lambda m, x: m.a(x if x.sum() > 0 else -x)), "sum"),
         (unusual(lambda m, x: m.a(x) * len(x)), "batch size"),
         (unusual(lambda m, x: m.a(x - x.mean(0))), "batch"),
-        (unusual(lambda m, x: m.a(x.flip(0)).flip(0)), "flip"),
-        (unusual(lambda m, x: m.a(x) + m.a(x).detach()), "detach"),
+        (unusual(lambda m, x: m.a(x.flip(0)).flip(0)), "mixes the rows"),
+        (unusual(lambda m, x: m.a(x) + m.a(x).detach()), "detaches"),
         (unusual(counting), "its own attributes"),
     ],
 )
@@ -142,7 +146,7 @@ def test_what_the_kernels_cannot_reproduce_takes_the_general_path(model, reason)
     train = clients([12])
     result = fw.simulate(model, train, method=full_batch(), rounds=2)
     assert result.engine.path == "general"
-    assert reason in result.engine.reason
+    assert re.search(reason, result.engine.reason)
     assert_close(flat(result.model), plain_fedavg(model, train, 2))
     with pytest.raises(ValueError, match="cannot take the compiled path"):
         fw.simulate(model, train, engine="compiled")

@@ -24,10 +24,10 @@ def test_sizes(name, shape, classes, parameters):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "textcnn"])
-def test_every_model_trains_on_the_path_it_should(name):
+def test_every_model_trains_on_the_compiled_path(name):
     model, train = fw.build_model(name, (3, 9, 12), 3), clients([1, 6], (3, 9, 12))
     result = fw.simulate(model, train, train, rounds=1, workers=1)
-    assert result.engine.path == ("general" if name in ("resnet18", "lstm") else "compiled")
+    assert result.engine.path == "compiled"
     assert not result.failures
     assert not torch.equal(flat(result.model), flat(model))
 

@@ -17,6 +17,8 @@ from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+Assist = Callable[[int, int], None]
+"""Has a lane with no work left help a busy one, for a moment."""
 
 _POLL_SECONDS = 0.02
 _CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
@@ -41,10 +43,14 @@ class Cores:
         self._pool = pool
 
     def share(
-        self, work: Callable[[int, Item], None], items: Sequence[Item], ready: Callable[[int], bool] | None = None
+        self,
+        work: Callable[[int, Item], None],
+        items: Sequence[Item],
+        ready: Callable[[int], bool] | None = None,
+        assist: Assist | None = None,
     ) -> None:
         """Call `work(lane, item)` for every item, in order, on whichever lane is free and `ready`."""
-        waiting, drained = deque(items), threading.Event()
+        waiting, drained, busy = deque(items), threading.Event(), set[int]()
 
         def drain(lane: int) -> None:
             try:
@@ -52,26 +58,35 @@ class Cores:
                     if lane and ready and not ready(lane):
                         drained.wait(_POLL_SECONDS)
                         continue
+                    busy.add(lane)
                     try:
                         item = waiting.popleft()
                     except IndexError:
-                        return
+                        break
                     work(lane, item)
             finally:
                 waiting.clear()  # after an error or Ctrl-C, the other lanes stop too
+                busy.discard(lane)
                 drained.set()
+            while assist and (others := sorted(busy)):
+                assist(lane, others[lane % len(others)])
 
-        helpers = [self._pool.submit(drain, lane) for lane in range(1, min(self.count, len(items)))]
+        lanes = self.count if assist else min(self.count, len(items))
+        helpers = [self._pool.submit(drain, lane) for lane in range(1, lanes)]
         drain(0)
         for helper in helpers:
             helper.result()
 
     def map(
-        self, work: Callable[[int, Item], Value], items: Sequence[Item], ready: Callable[[int], bool] | None = None
+        self,
+        work: Callable[[int, Item], Value],
+        items: Sequence[Item],
+        ready: Callable[[int], bool] | None = None,
+        assist: Assist | None = None,
     ) -> list[Value]:
         """As `share`, with the results in the items' order."""
         values: dict[int, Value] = {}
-        self.share(lambda lane, at: values.update({at: work(lane, items[at])}), range(len(items)), ready)
+        self.share(lambda lane, at: values.update({at: work(lane, items[at])}), range(len(items)), ready, assist)
         return [values[at] for at in range(len(items))]
 
 

@@ -1,21 +1,27 @@
 """Instructions for the kernel machine, and the regions of memory that they may touch."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedweave.engine.kernels.machine import Kernel, Register
 
+_OWN = {"share": Register.SHARE, "spare": Register.SPARE}
+_SHARED_VALUES = 1 << 15  # with fewer for each core, handing them over costs more than it gains
+_MOST_CORES = 64
+
 
 class Operand(NamedTuple):
-    """Stands for `registers[register] * factor + offset`."""
+    """Stands for `registers[register] * factor + offset`, or for `most` if that is less."""
 
     register: Register
     factor: int = 1
     offset: int = 0
+    most: int = 2**63 - 1
 
 
 def per_row(count: int = 1) -> Operand:
@@ -46,9 +52,13 @@ def constant(values: np.ndarray) -> Region:
     return Region(None, values.ctypes.data, values.size, values)
 
 
-def table(indices: np.ndarray) -> Region:
+def filled(size: int, value: float = 0.0) -> Region:
+    return constant(np.full(size, value, np.float32))
+
+
+def table(indices: np.ndarray, least: int = 0) -> Region:
     """A constant of offsets."""
-    if indices.min() < 0 or indices.max() > np.iinfo(np.int32).max:
+    if indices.min() < least or indices.max() > np.iinfo(np.int32).max:
         raise IndexError(f"offsets from {indices.min()} to {indices.max()} do not fit a table")
     return constant(indices.astype(np.int32))
 
@@ -61,7 +71,12 @@ class Instruction(NamedTuple):
     arguments: dict[str, Argument]
 
 
+Outside = Callable[[Sequence[Any]], None]
+"""An instruction that Python carries out, given the registers."""
+
+
 def instruction(kernel: Kernel, **arguments: Argument) -> Instruction:
+    arguments |= {name: Operand(register) for name, register in _OWN.items() if name in kernel.parameters}
     if arguments.keys() != set(kernel.parameters):
         raise TypeError(f"the kernel takes {kernel.parameters}, not {list(arguments)}")
     return Instruction(kernel, arguments)
@@ -70,15 +85,24 @@ def instruction(kernel: Kernel, **arguments: Argument) -> Instruction:
 class Program:
     """Instructions as the words that the machine reads."""
 
-    def __init__(self, instructions: Iterable[Instruction]) -> None:
+    def __init__(self, instructions: Iterable[Instruction | Outside]) -> None:
         self.instructions = list(instructions)
-        words: list[int] = []
-        for kernel, arguments in self.instructions:
-            words += [kernel.compiled.address, len(arguments)]
-            for name in kernel.parameters:
-                words += _operand(arguments[name])
-        self._words = np.array([*words, 0], np.int64)
-        self.address = self._words.ctypes.data
+        self.parts: list[int | Outside] = []
+        """The address of each unbroken run of kernels, and what Python does between them."""
+        self._words: list[np.ndarray] = []
+        for inside, group in groupby(self.instructions, lambda each: isinstance(each, Instruction)):
+            run: list[Any] = list(group)
+            if inside:
+                self._words.append(np.array([*(word for each in run for word in _words(each)), 0], np.int64))
+            self.parts += [self._words[-1].ctypes.data] if inside else run
+
+
+def _words(call: Instruction) -> list[int]:
+    kernel, arguments = call
+    touched = sum(each.size for each in arguments.values() if isinstance(each, Region))
+    cores = min(touched // _SHARED_VALUES, _MOST_CORES) if "share" in arguments else 1
+    operands = (word for name in kernel.parameters for word in _operand(arguments[name]))
+    return [kernel.compiled.address, len(arguments), cores, *operands]
 
 
 def _operand(argument: Argument) -> Operand:

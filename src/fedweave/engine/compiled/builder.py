@@ -16,8 +16,10 @@ from fedweave.engine.compiled.assembly import (
     Argument,
     Instruction,
     Operand,
+    Outside,
     Region,
     constant,
+    filled,
     instruction,
     per_row,
     table,
@@ -46,13 +48,16 @@ class Buffer:
     size: int
     learns: bool
     """Whether a trainable parameter lies upstream."""
-    step: Region | None = field(default=None, init=False)
+    step: Region | None = None
+    is_common: bool = False
+    """Whether it is a parameter or a constant, of which all rows have the one copy."""
     step_winners: Callable[["Winners"], bool] | None = field(default=None, init=False)
     """Set by a layer that can take a max pool's step as it is, without the zeros filled in, and says if it did."""
 
     @property
-    def is_input(self) -> bool:
-        return self.values.register is Register.INPUTS
+    def lies_outside(self) -> bool:
+        """Whether its rows must be moved into the arena before a kernel can use them."""
+        return self.is_common or self.values.register is Register.INPUTS
 
 
 class Winners(NamedTuple):
@@ -94,18 +99,31 @@ class Parameter(NamedTuple):
     """Where its step is added, or `None` if it is frozen."""
 
 
+Section = list[Instruction | Outside]
+
+
 class Builder:
     """Collects the instructions of one step, for passes of at most `capacity` rows.
 
-    `prepare` and `finish` run once per batch, before and after all its passes.
+    `prepare` and `finish` run once per batch, before and after all its passes. Layers choose their method for a `batch`
+    of the usual size, and never by `capacity`, so that a plan with more room gives the same result.
     """
 
-    def __init__(self, capacity: int, training: bool) -> None:
-        self.capacity, self.training = capacity, training
-        self.prepare: list[Instruction] = []
-        self.forward: list[Instruction] = []
-        self.backward: list[Instruction] = []
-        self.finish: list[Instruction] = []
+    def __init__(self, capacity: int, training: bool, batch: int) -> None:
+        self.capacity, self.training, self.batch = capacity, training, batch
+        self.prepare: Section = []
+        self.forward: Section = []
+        self.backward: Section = []
+        self.finish: Section = []
+        self.least_rows = 1
+        """With fewer in a pass, some layer would be slow."""
+        self.joins_rows = False
+        """Whether a row's result depends on the others, so that a batch must be one pass."""
+        self.multiplications = 0
+        """In the products of a usual pass."""
+        self.tokens: Buffer | None = None
+        self.token_limits: np.ndarray | None = None
+        """For each place in a row of token ids, how many ids the model knows."""
         self.arena_size = 0
         self.row_size = 0
         self.masks: list[Value] = []
@@ -114,13 +132,17 @@ class Builder:
         self._section = self.forward
         self._undo: list[tuple[Buffer, Callable[[], None]]] = []
         self._spare_steps: dict[int, list[Region]] = defaultdict(list)
+        self._temporaries: dict[tuple[str, int], Region] = {}
         self._in_order = constant(np.arange(capacity, dtype=np.int64))
 
-    def run(self, kernel: Kernel, **arguments: Argument) -> None:
+    def run(self, kernel: Kernel, /, **arguments: Argument) -> None:
         self._section.append(instruction(kernel, **arguments))
 
+    def leave_to(self, python: Outside) -> None:
+        self._section.append(python)
+
     @contextmanager
-    def writing(self, section: list[Instruction]) -> Iterator[None]:
+    def writing(self, section: Section) -> Iterator[None]:
         before, self._section = self._section, section
         yield
         self._section = before
@@ -130,6 +152,13 @@ class Builder:
         region = Region(Register.ARENA, 4 * self.arena_size, size)
         self.arena_size += -(-size // _CACHE_LINE) * _CACHE_LINE
         return region
+
+    def temporary(self, purpose: str, size: int) -> Region:
+        """A region that other layers use too, so that it stays in cache. It keeps nothing from forward to backward."""
+        key = purpose, size.bit_length()
+        if key not in self._temporaries:
+            self._temporaries[key] = self.scratch(1 << size.bit_length())
+        return self._temporaries[key].part(0, size)
 
     def buffer(self, size: int, *sources: Buffer | Parameter | None) -> Buffer:
         """A buffer for what is computed from `sources`."""
@@ -141,7 +170,7 @@ class Builder:
     def or_filled(self, parameter: Parameter | None, size: int, value: float = 0.0) -> Parameter:
         """`parameter`, or a frozen stand-in where the layer has none."""
         if parameter is None:
-            return Parameter((size,), constant(np.full(size, value, np.float32)), None)
+            return Parameter((size,), filled(size, value), None)
         require(parameter.values.size == size, "a layer's parameter is broadcast")
         return parameter
 
@@ -149,34 +178,61 @@ class Builder:
         """Decorates the function that passes `out`'s step upstream."""
         return lambda undo: self._undo.append((out, undo))
 
+    def step_to_fill(self, buffer: Buffer) -> tuple[Region, bool]:
+        """The buffer's step, and whether it has one to add to. If not, the caller must write all of it.
+
+        Steps that are done with are reused, since they are still in cache.
+        """
+        if buffer.step is not None:
+            return buffer.step, True
+        spare = self._spare_steps[buffer.size]
+        buffer.step = spare.pop() if spare else self.buffer(buffer.size).values
+        return buffer.step, False
+
     def step(self, buffer: Buffer) -> Region:
-        """The buffer's step, to add to. Steps that are done with are reused, since they are still in cache."""
-        if buffer.step is None:
-            spare = self._spare_steps[buffer.size]
-            buffer.step = spare.pop() if spare else self.buffer(buffer.size).values
-            self.run(vectors.clear, out=buffer.step, size=per_row(buffer.size))
-        return buffer.step
+        """The buffer's step, to add to."""
+        step, exists = self.step_to_fill(buffer)
+        if not exists:
+            self.run(vectors.clear, out=step, size=per_row(buffer.size))
+        return step
+
+    def step_in_place(self, buffer: Buffer, out: Buffer) -> tuple[Region, bool]:
+        """As `step_to_fill`, but it may take over the step of `out`, which is of the same size and then has none."""
+        if buffer.step is not None:
+            return buffer.step, True
+        assert out.step
+        buffer.step, out.step = out.step, None
+        return buffer.step, False
 
     def write_backward(self) -> None:
         with self.writing(self.backward):
             for out, undo in reversed(self._undo):
+                if out.step is not None and out.learns:
+                    undo()
                 if out.step is not None:
-                    if out.learns:
-                        undo()
                     self._spare_steps[out.size].append(out.step)
 
     def arrange(self, source: Buffer, wanted: np.ndarray) -> Buffer:
         """A buffer whose row holds the source's values at the places `wanted`; the source itself if it does."""
         wanted = wanted.ravel()
-        if not source.is_input and np.array_equal(wanted, np.arange(source.size)):
+        if not source.lies_outside and np.array_equal(wanted, np.arange(source.size)):
             return source
-        out = self.buffer(len(wanted), source)
-        places = np.flatnonzero(wanted >= 0)
-        self._move(out.values, out.size, places, source.values, source.size, wanted[places], adds=False)
+        return self.joined([(source, wanted)])
+
+    def joined(self, parts: list[tuple[Buffer, np.ndarray]]) -> Buffer:
+        """A new buffer. Each part has the place in its source of each value that it supplies, and -1 for the others."""
+        out = self.buffer(len(parts[0][1]), *(source for source, _ in parts))
+        moves = [(source, np.flatnonzero(wanted >= 0), wanted[wanted >= 0]) for source, wanted in parts]
+        for source, places, origins in moves:
+            self._move(out.values, out.size, places, source.values, _stride(source), origins, adds=False)
 
         @self.on_backward(out)
         def _() -> None:
-            self._move(self.step(source), source.size, wanted[places], self.step(out), out.size, places, adds=True)
+            for source, places, origins in moves:
+                if source.learns:
+                    covers = len(origins) == source.size and _is_whole(origins)
+                    step, adds = self.step_to_fill(source) if covers else (self.step(source), True)
+                    self._move(step, _stride(source), origins, self.step(out), out.size, places, adds)
 
         return out
 
@@ -186,7 +242,7 @@ class Builder:
 
     def whole(self, x: Value) -> Value:
         """`x` in a buffer that holds it and nothing else, in any order, as elementwise kernels need."""
-        if not x.buffer.is_input and np.array_equal(np.sort(x.index, axis=None), np.arange(x.buffer.size)):
+        if not x.buffer.lies_outside and x.index.size == x.buffer.size and _is_whole(x.index):
             return x
         return plain(self.arrange(x.buffer, x.index), x.shape)
 
@@ -208,7 +264,7 @@ class Builder:
     ) -> None:
         if not len(out_at):  # all of it is padding
             return
-        if out_at.max() >= out_size or source_at.max() >= source_size:
+        if out_at.max() >= (out_size or out.size) or source_at.max() >= (source_size or source.size):
             raise IndexError("a move reaches outside its rows")
         breaks = np.flatnonzero((np.diff(out_at) != 1) | (np.diff(source_at) != 1)) + 1
         run = int(np.gcd.reduce([*breaks, len(out_at)]))
@@ -225,3 +281,12 @@ class Builder:
             count=len(out_at) // run,
             run=run,
         )
+
+
+def _stride(buffer: Buffer) -> int:
+    return 0 if buffer.is_common else buffer.size
+
+
+def _is_whole(places: np.ndarray) -> bool:
+    """Whether they are the first places of a row, each once, in any order."""
+    return bool(places.min() == 0 and places.max() == places.size - 1 and np.bincount(places.ravel()).all())

@@ -1,37 +1,64 @@
 """Deciding whether a job can take the compiled path, by compiling it and checking it against autograd."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fedweave.core.flat import FlatView, copy_model
+from fedweave.core.flat import copy_model
 from fedweave.core.randomness import borrowed_globals
-from fedweave.engine.compiled.assembly import Region
 from fedweave.engine.compiled.builder import Unsupported, require
-from fedweave.engine.compiled.layers.elementwise import DROPOUTS
-from fedweave.engine.compiled.plan import Plan
-from fedweave.engine.compiled.tape import Arena, Tape
-from fedweave.engine.compiled.trace import trace
-from fedweave.engine.compiled.worker import Plans
+from fedweave.engine.compiled.check import require_agreement
+from fedweave.engine.compiled.graph import Graph
+from fedweave.engine.compiled.layers.foreign import foreign
+from fedweave.engine.compiled.plan import MOST_ROWS, Layout, Plan
+from fedweave.engine.compiled.trace import statistics_of, trace
 from fedweave.engine.job import Job
+from fedweave.engine.rows import DriftingRows, TensorRows
 
-_OUTPUT_TOLERANCE = 1e-3
-# Rounding tips a few of a deep network's ReLUs the other way, and each moves a layer's gradient by up to 1%.
-_GRADIENT_TOLERANCE = 0.03
-_TRIES = 3
+_MOST_FOREIGN_SHARE = 1 / 3  # of the calls; torch's share the GIL, so with more the general path's processes win
 
 
-def compile_job(job: Job) -> Plans:
+class Plans:
     """Raises `Unsupported`, with the reason, where the job must take the general path."""
-    with borrowed_globals():
-        _, x, _ = job.train.two_rows()
+
+    def __init__(self, job: Job, constants: Mapping[str, Tensor] | None = None) -> None:
+        """`constants` stand in for the model's own buffers."""
+        with borrowed_globals():
+            _, x, _ = job.train.two_rows()
+            _require_plain(job, x)
+            model = copy_model(job.model, share_frozen=True)
+            buffers, statistics = job.view.buffers(model), statistics_of(model)
+            for name, values in (constants or {}).items():
+                buffers[name].copy_(values)
+            kept = {
+                name: values.clone() for name, values in buffers.items() if not name.endswith("num_batches_tracked")
+            }
+            self._job, self._constants = job, {name: kept[name] for name in kept.keys() - statistics.keys()}
+            try:
+                self.train = _checked(job, model, x, training=True)
+                self.test = _checked(job, model, x, training=False) if job.scores else None
+            except Unsupported:
+                raise
+            except Exception as error:  # a call in a form that its layer does not take, or a model that resists tracing
+                raise Unsupported(f"it could not be compiled ({type(error).__name__}: {error})") from error
+
+    def fitted(self, buffers: Mapping[str, Tensor]) -> "Plans":
+        """Buffers that training leaves alone are built into the plans, and a checkpoint may bring other values."""
+        given = {name: buffers[name] for name in self._constants}
+        if not all(given[name] is own or torch.equal(given[name], own) for name, own in self._constants.items()):
+            self = Plans(self._job, given)
+        self._constants = given  # so that the next comparison is by identity
+        return self
+
+
+def _require_plain(job: Job, x: Tensor) -> None:
     require(not isinstance(x, dict), "its inputs are a dictionary")
     require(all(each.in_memory for each in job.populations.values()), "the data is a Dataset that computes its rows")
-    require(all(tensor.dtype == torch.float32 for tensor in (x, *job.model.parameters())), "it is not all float32")
+    numbers = *job.model.parameters(), *statistics_of(job.model).values(), *([] if x.dtype == torch.int64 else [x])
+    require(all(tensor.dtype == torch.float32 for tensor in numbers), "it is not all float32")
+    require(statistics_of(job.model).keys() <= {*job.view.buffer_names}, "its running statistics are not saved")
     require(not job.draws_from_globals, "the loss or the augmentation draws from a global random generator")
     local = job.pipeline.local
     runs_model = local.runs_model or any(map(local.defines, ("objective", "answer")))
@@ -39,75 +66,38 @@ def compile_job(job: Job) -> Plans:
     require(not any(job.gradient_hooks), "its parameters have hooks")
     scripted = (isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in job.model.modules())
     require(not any(scripted), "it is TorchScript, or has been through torch.compile")
-    model, shape = copy_model(job.model, share_frozen=True), tuple(x.shape[1:])
-    train = compile_model(model, job.view, shape, training=True)
-    return Plans(train, compile_model(model, job.view, shape, training=False) if job.scores else None)
 
 
-def compile_model(model: nn.Module, view: FlatView, shape: tuple[int, ...], training: bool) -> Plan:
-    """A checked plan for rows of `shape`. It overwrites the model's trainable parameters."""
-    with borrowed_globals():
-        try:
-            plan = Plan(trace(model, shape, training), model, view, training)
-            for _ in range(_TRIES):
-                output_error, gradient_error = errors_against_autograd(plan, model, view, shape)
-                if output_error <= _OUTPUT_TOLERANCE and gradient_error <= _GRADIENT_TOLERANCE:
-                    return plan
-        except Unsupported:
-            raise
-        except Exception as error:  # a call in a form that its layer does not take, or a model that resists tracing
-            raise Unsupported(f"it could not be compiled ({type(error).__name__}: {error})") from error
-    raise Unsupported("the kernels' result differs from autograd's")
+def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
+    model.train(training)
+    for module in model.modules() if job.freezes_buffers else ():
+        module.training &= not getattr(module, "track_running_stats", False)
+    graph = trace(model, tuple(x.shape[1:]), x.dtype == torch.int64)
+    _require_mostly_known(graph)
+    batch = getattr(job.pipeline.local, "batch_size", None) if training else None
+    batch = batch if isinstance(batch, int) else MOST_ROWS
+    # Any other loss needs the whole batch's outputs, and earlier passes would have to run again.
+    least_rows = min(batch, MOST_ROWS) if training and not job.classifies else 1
+    plan = Plan(graph, Layout.of(model, job.view), training, batch, least_rows)
+    require_agreement(plan, model)
+    if plan.token_limits is not None:
+        _require_known_tokens(job, plan.token_limits)
+    return plan
 
 
-def errors_against_autograd(
-    plan: Plan, model: nn.Module, view: FlatView, shape: tuple[int, ...]
-) -> tuple[float, float]:
-    """The relative error of the output, and of the worst parameter's gradient, on one random batch."""
-    rows, tape, arena = min(plan.capacity, 3), Tape(), Arena(plan)
-    weights = (perturbed := view.read(model)).weights
-    weights += 0.01 * torch.randn_like(weights)  # a layer that starts at zero would hide all before it
-    view.write(perturbed, model)
-    x, order, found = torch.randn(rows, *shape, dtype=torch.float32), np.arange(rows), torch.zeros_like(weights)
-    memory = arena.address, weights.data_ptr(), found.data_ptr(), x.data_ptr()
-
-    def found_in(region: Region, index: np.ndarray | tuple[int, ...]) -> Tensor:
-        return torch.from_numpy(arena.rows(region, rows, index))
-
-    tape.eager = True
-    tape.add(plan.prepare, *memory)
-    tape.add(plan.forward, *memory, order=order.ctypes.data, rows=rows)
-    with torch.enable_grad(), _SameDropout(found_in(mask.buffer.values, mask.index) for mask in plan.masks):
-        output = model(x.clone())
-    output_error = _error(found_in(plan.output.values, plan.output_shape), output.detach(), 0.0)
-    if not plan.output.learns:
-        return output_error, 0.0
-    step = found_in(plan.output_step, plan.output_shape).normal_()
-    with torch.enable_grad():
-        objective = (output * step).sum()  # passing `step` as the output's gradient would import SymPy
-    expected = torch.autograd.grad(objective, view.parameters(model), materialize_grads=True)
-    tape.add(plan.backward, *memory, rows=rows)
-    tape.add(plan.finish, *memory)
-    # Some gradients are pure rounding, such as that of a bias before a normalisation.
-    floor = 1e-2 * max(float(gradient.norm()) for gradient in expected)
-    return output_error, float(np.max([_error(*pair, floor) for pair in zip(view.split(found), expected, strict=True)]))
+def _require_mostly_known(graph: Graph) -> None:
+    calls = [graph.calls[at] for at in graph.needed()]
+    names = [call.arguments[0].__name__ for call in calls if call.layer is foreign]
+    reason = f"it makes {len(names)} calls that have no kernel: {', '.join(dict.fromkeys(names))}"
+    require(len(names) <= _MOST_FOREIGN_SHARE * (len(calls) - len(names)), reason)
 
 
-def _error(found: Tensor, expected: Tensor, floor: float) -> float:
-    return float(found.dist(expected)) / max(float(expected.norm()), floor, 1e-30)
-
-
-class _SameDropout(TorchFunctionMode):
-    """Makes torch use the masks that the kernels drew."""
-
-    def __init__(self, masks: Iterable[Tensor]) -> None:
-        super().__init__()
-        self._masks = iter(list(masks))
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in DROPOUTS and kwargs["training"] and kwargs["p"]:
-            return (Tensor.mul_ if kwargs["inplace"] else Tensor.mul)(args[0], next(self._masks))
-        return func(*args, **kwargs)
+def _require_known_tokens(job: Job, limits: np.ndarray) -> None:
+    """The general path names the client that has others."""
+    for clients in job.populations.values():
+        require(not clients.is_lazy and not job.augment, "its token ids cannot be checked before the run")
+        for rows in filter(len, clients.rows.values()):
+            assert isinstance(rows, TensorRows)
+            for x in (rows.x, rows.later) if isinstance(rows, DriftingRows) else (rows.x,):
+                ids = x.numpy().reshape(len(x), -1)
+                require(ids.min() >= 0 and (ids.max(0) < limits).all(), "some token ids lie outside its embedding")

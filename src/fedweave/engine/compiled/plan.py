@@ -1,23 +1,62 @@
 """From a recorded graph to the programs that train or evaluate it."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from fedweave.core.flat import FlatView
 from fedweave.engine.compiled.assembly import Operand, Program, Region, constant, instruction, per_row
 from fedweave.engine.compiled.builder import Buffer, Builder, Parameter, Value, plain, require
-from fedweave.engine.compiled.layers.elementwise import relu
-from fedweave.engine.compiled.layers.pooling import max_pool2d
-from fedweave.engine.compiled.trace import Call, Graph, Node, Weight
+from fedweave.engine.compiled.graph import Constant, Graph, Node, Weight, simplified
+from fedweave.engine.compiled.layers.elementwise import DROPOUTS
+from fedweave.engine.compiled.layers.foreign import foreign
+from fedweave.engine.compiled.trace import statistics_of
 from fedweave.engine.kernels.machine import Register
 from fedweave.engine.kernels.softmax import cross_entropy
+from fedweave.engine.kernels.tokens import MOST_TOKENS, read_tokens
 
-_MOST_ROWS = 64
+MOST_ROWS = 64
 _PASS_FLOATS = 1 << 19
+
+
+class Layout(NamedTuple):
+    """Where kernels find a model's numbers."""
+
+    view: FlatView
+    parameters: dict[str, Parameter]
+    statistics: dict[str, int]
+    """How many values each of BatchNorm's has, in the order in which they lie."""
+
+    @classmethod
+    def of(cls, model: nn.Module, view: FlatView) -> "Layout":
+        vectors = Region(Register.WEIGHTS, 0, view.size), Region(Register.INTO, 0, view.size)
+        parameters = {
+            slot.name: Parameter(
+                tuple(slot.shape), *(vector.part(slot.span.start, slot.shape.numel()) for vector in vectors)
+            )
+            for slot in view.slots
+        }
+        parameters |= {
+            name: _frozen(v.detach().numpy()) for name, v in model.named_parameters() if name not in parameters
+        }
+        statistics, first = {name: len(values) for name, values in statistics_of(model).items()}, 0
+        for name, size in statistics.items():
+            parameters[name], first = (
+                Parameter((size,), Region(Register.STATISTICS, 4 * first, size), None),
+                first + size,
+            )
+        return cls(view, parameters, statistics)
+
+    def room_for_statistics(self) -> tuple[int, dict[str, Tensor]]:
+        """Its address, and its parts by name."""
+        memory = torch.zeros(sum(self.statistics.values()), dtype=torch.float32)
+        return memory.data_ptr(), dict(zip(self.statistics, memory.split([*self.statistics.values()]), strict=False))
 
 
 class Plan:
@@ -26,18 +65,30 @@ class Plan:
     A batch runs as `prepare`, then one or more passes of at most `capacity` rows, then `finish`.
     """
 
-    def __init__(self, graph: Graph, model: nn.Module, view: FlatView, training: bool) -> None:
-        graph, parameters = _pool_before_relu(graph), _parameters(model, view)
-        one_row = Builder(1, training)
-        _lower(one_row, graph, parameters)
+    def __init__(
+        self, graph: Graph, layout: Layout, training: bool, batch: int = MOST_ROWS, least_rows: int = 1
+    ) -> None:
+        """It suits a `batch` of that many rows best, and has room for `least_rows` in a pass."""
+        self.graph, self.layout, self._batch = graph, layout, batch
+        graph, view, one_row = simplified(graph), layout.view, Builder(1, training, batch)
+        _lower(one_row, graph, layout.parameters)
         # A pass's activations should stay in cache, unless reading the weights once more costs more than that.
-        self.capacity = min(max(max(_PASS_FLOATS, 2 * view.size) // one_row.row_size, 1), _MOST_ROWS)
-        self._builder = builder = Builder(self.capacity, training)
-        self.output, self.output_step, self.output_shape = _lower(builder, graph, parameters)
-        self.arena_size, self.masks = builder.arena_size, builder.masks
+        fitting = max(max(_PASS_FLOATS, 2 * view.size) // one_row.row_size, one_row.least_rows)
+        self.joins_rows = one_row.joins_rows
+        self.capacity = max(batch if self.joins_rows else min(fitting, batch, MOST_ROWS), least_rows)
+        self._builder = builder = Builder(self.capacity, training, batch)
+        self.output, self.output_step, self.output_shape = _lower(builder, graph, layout.parameters)
+        self.arena_size, self.token_limits = builder.arena_size, builder.token_limits
+        axes = [graph.calls[at].axis or 0 for at in graph.needed() if graph.calls[at].layer in DROPOUTS.values()]
+        self.masks = list(zip(builder.masks, axes, strict=True))
+        """Dropout's, each with the axis on which the model has the batch."""
+        self.multiplications = builder.multiplications
         self.reached = [slot.name in builder.uses for slot in view.slots]
         self.reuses_weights = any(builder.uses[slot.name] > 1 for slot in view.slots)
         self.prepare, self.finish = Program(builder.prepare), Program(builder.finish)
+
+    def with_room(self, rows: int) -> "Plan":
+        return Plan(self.graph, self.layout, self._builder.training, self._batch, rows)
 
     @cached_property
     def forward(self) -> Program:
@@ -67,57 +118,39 @@ class Plan:
         return Program([*self._builder.forward, loss, *self._builder.backward])
 
 
-def _parameters(model: nn.Module, view: FlatView) -> dict[str, Parameter]:
-    vectors = Region(Register.WEIGHTS, 0, view.size), Region(Register.INTO, 0, view.size)
-    parameters = {
-        slot.name: Parameter(
-            tuple(slot.shape), *(vector.part(slot.span.start, slot.shape.numel()) for vector in vectors)
-        )
-        for slot in view.slots
-    }
-    frozen = ((name, values) for name, values in model.named_parameters() if name not in parameters)
-    return parameters | {name: Parameter(tuple(v.shape), constant(v.detach().numpy()), None) for name, v in frozen}
+def _frozen(values: np.ndarray) -> Parameter:
+    return Parameter(values.shape, constant(values), None)
 
 
-def _inputs(call: Call) -> Iterator[int]:
-    return (value.number for value in (*call.arguments, *call.named.values()) if isinstance(value, Node))
-
-
-def _pool_before_relu(graph: Graph) -> Graph:
-    """Max pooling and ReLU commute, and this order leaves the ReLU far fewer values."""
-    calls = list(graph.calls)
-    readers = np.bincount([1 + number for call in calls for number in _inputs(call)] + [1 + graph.output.number])
-    for at, call in enumerate(graph.calls):
-        [source, *_] = _inputs(call)
-        if call.layer is max_pool2d and call.arguments and source >= 0 and readers[1 + source] == 1:
-            before = calls[source]
-            if before.layer is relu and before.arguments:
-                calls[source] = call._replace(arguments=(before.arguments[0], *call.arguments[1:]))
-                calls[at] = Call(relu, (Node(source),), {}, call.shape)
-    return graph._replace(calls=calls)
+def _input(builder: Builder, graph: Graph) -> Value:
+    size, inputs = math.prod(graph.input_shape), Region(Register.INPUTS, 0, math.prod(graph.input_shape))
+    if not graph.reads_tokens:
+        return plain(Buffer(inputs, size, False), graph.input_shape)
+    builder.tokens, builder.token_limits = builder.buffer(size), np.full(size, MOST_TOKENS)
+    order = Operand(Register.ORDER)
+    builder.run(read_tokens, out=builder.tokens.values, rows=per_row(), size=size, tokens=inputs, order=order)
+    return plain(builder.tokens, graph.input_shape)
 
 
 def _lower(
     builder: Builder, graph: Graph, parameters: Mapping[str, Parameter]
 ) -> tuple[Buffer, Region, tuple[int, ...]]:
     """Write the graph's instructions. Returns the output, the region for its step, and its shape."""
-    needed = {graph.output.number}
-    for at in reversed(range(len(graph.calls))):
-        needed.update(_inputs(graph.calls[at]) if at in needed else ())
-    size = int(np.prod(graph.input_shape))
-    values: dict[int, Value] = {-1: plain(Buffer(Region(Register.INPUTS, 0, size), size, False), graph.input_shape)}
+    values: dict[int, Any] = {-1: _input(builder, graph)}
 
     def resolve(argument: Any) -> Any:
         if isinstance(argument, Weight):
             builder.uses[argument.name] += 1
             return parameters[argument.name]
+        if isinstance(argument, Constant):
+            return torch.from_numpy(argument.array()) if call.layer is foreign else _frozen(argument.array())
         return values[argument.number] if isinstance(argument, Node) else argument
 
-    for at, call in enumerate(graph.calls):
-        if at in needed:
-            named = {key: resolve(value) for key, value in call.named.items()}
-            values[at] = call.layer(builder, *map(resolve, call.arguments), **named)
-            require(values[at].shape == call.shape, "a layer's output has an unexpected shape")
+    for at in graph.needed():
+        call = graph.calls[at]
+        arguments, named = tree_map(resolve, (call.arguments, call.named))
+        values[at] = call.layer(builder, *arguments, **named)
+        require(call.shape is None or values[at].shape == call.shape, "a layer's output has an unexpected shape")
     result = values[graph.output.number]
     output = builder.arrange(result.buffer, result.index)
     require(output.learns or not builder.training, "its output depends on no trainable parameter")

@@ -7,7 +7,8 @@ import torch
 
 from fedweave.engine.compiled.assembly import Program, Region
 from fedweave.engine.compiled.plan import Plan
-from fedweave.engine.kernels.machine import FRAME, frame_runner
+from fedweave.engine.kernels.machine import FRAME
+from fedweave.engine.kernels.runner import Runner
 
 _LONGEST = 64  # frames; Ctrl-C is noticed only between runs
 
@@ -19,11 +20,13 @@ class Tape:
     two threads that race to fill a cache get one each, and the cache holds only one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, runner: Runner | None = None) -> None:
         self.eager = False
         self._frames: list[bytes] = []
         self._programs: list[Program] = []
-        self._run = frame_runner()
+        self.statistics = 0
+        """The address of BatchNorm's, for the frames to come."""
+        self._runner = runner or Runner()
 
     def add(
         self,
@@ -40,20 +43,21 @@ class Tape:
         scale: float = 0.0,
         other_scale: float = 0.0,
     ) -> None:
-        if not program.instructions:
-            return
-        address = program.address
-        self._programs.append(program)
-        self._frames.append(
-            FRAME.pack(address, arena, weights, into, inputs, labels, order, rows, seed, result, scale, other_scale)
-        )
+        frame = arena, weights, into, inputs, labels, order, rows, seed, result, scale, other_scale, self.statistics
+        for part in program.parts:
+            if isinstance(part, int):
+                self._programs.append(program)
+                self._frames.append(FRAME.pack(part, *frame))
+            else:
+                self.flush()
+                part((0, *frame))
         if self.eager or len(self._frames) >= _LONGEST:
             self.flush()
 
     def flush(self) -> None:
         if self._frames:
             frames, self._frames = self._frames, []
-            self._run(b"".join(frames), len(frames))
+            self._runner.run(b"".join(frames), len(frames))
             self._programs = []
 
     def discard(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,13 @@ from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.compiled.assembly import Operand, Program, instruction
+from fedweave.engine.compiled.compile import Plans
 from fedweave.engine.compiled.plan import Plan
 from fedweave.engine.compiled.tape import Arena, Tape
 from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
+from fedweave.engine.kernels.runner import Runner
 from fedweave.engine.rows import Rows, TensorRows
 from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
 from fedweave.engine.worker import Worker
@@ -37,6 +38,7 @@ _VECTOR_REGISTERS = {
     "fresh": Register.SEED,
     "limit": Register.OTHER_SCALE,
     "length": Register.RESULT,
+    "share": Register.SHARE,
 }
 
 
@@ -45,21 +47,17 @@ def _vector_program(kernel: Kernel) -> Program:
     return Program([instruction(kernel, **{name: Operand(_VECTOR_REGISTERS[name]) for name in kernel.parameters})])
 
 
-class Plans(NamedTuple):
-    train: Plan
-    test: Plan | None
-
-
 class CompiledWorker(Worker):
     """Queues a turn's operations, and runs them when a result is needed.
 
     Cross-entropy has a kernel. Any other loss runs in autograd, between the kernels' forward and backward.
     """
 
-    def __init__(self, job: Job, plans: Plans) -> None:
+    def __init__(self, job: Job, plans: Plans, runner: Runner) -> None:
         super().__init__(job)
-        self._plan, self._test_plan = plans
-        self._tape, self._arena = Tape(), Arena(self._plan)
+        self._tape = Tape(runner)
+        self._tape.statistics, self._statistics = plans.train.layout.room_for_statistics()
+        self._adopt(plans)
         self._addresses = {Vector(at): tensor.data_ptr() for at, tensor in enumerate(self.tensors)}
         self._steady = self._allocate()
         self._order_addresses: list[int] = []
@@ -67,6 +65,25 @@ class CompiledWorker(Worker):
         self._seed = self._x = self._y = self._measures_at = 0
         self._spans = self.reached_spans()
         self._uncounted = np.zeros(TURN_COLUMNS)
+
+    def _adopt(self, plans: Plans) -> None:
+        self._plans, self._plan, self._test_plan = plans, plans.train, plans.test
+        self._arena = Arena(self._plan)
+        vars(self).pop("_test_arena", None)
+
+    def _take_buffers(self, model: Snapshot) -> None:
+        if model.buffers:
+            self.settle()
+            if (plans := self._plans.fitted(model.buffers)) is not self._plans:
+                self._adopt(plans)
+            for name, values in self._statistics.items():
+                values.copy_(model.buffers[name])
+
+    def buffers(self) -> dict[str, Tensor]:
+        if self._statistics:
+            self._tape.flush()
+            self._tape.eager = True
+        return self._statistics
 
     def train(self, tasks: Sequence[Task], out: Tensor) -> list[Report]:
         try:
@@ -78,6 +95,7 @@ class CompiledWorker(Worker):
     def begin(self, task: Task) -> None:
         self._tape.eager = False
         super().begin(task)
+        self._take_buffers(task.start)
         self._x, self._y = _addresses(self.rows)
         self._seed, self._order_addresses = task.seed, []
         self._measures_at = self._measures_at + 8 * TURN_COLUMNS if self.turn else self.measures.ctypes.data
@@ -94,6 +112,10 @@ class CompiledWorker(Worker):
         return vector.data_ptr()
 
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
+        if self._plan.joins_rows and batch.size > self._plan.capacity:
+            self.settle()
+            self._plan = self._plan.with_room(max(batch.size, self._plan.capacity * 3 // 2))
+            self._arena = Arena(self._plan)
         plan, add, arena = self._plan, self._tape.add, self._arena.address
         source, target = self._addresses[weights], self._addresses[into]
         x, y, order = self._addresses_of(batch)
@@ -201,6 +223,7 @@ class CompiledWorker(Worker):
     def score(
         self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False
     ) -> Scores:
+        self._take_buffers(model)
         assert self._test_plan
         weights, tape = self._address(model.weights), self._tape
         tape.eager, self._seed = False, seed

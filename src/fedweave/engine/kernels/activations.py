@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 
-from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.lanes import Lanes, add_to, if_above, inline, load, power_of_two, spread, store
-from fedweave.engine.kernels.machine import Floats, Kernel, Real, real
+from fedweave.engine.kernels.lanes import Lanes, if_above, inline, load, power_of_two, put, spread, store
+from fedweave.engine.kernels.machine import Floats, Kernel, Real, my_vectors, real
 
 Formula = Callable[[Lanes, float, float], tuple[Lanes, Lanes]]
 
@@ -47,6 +46,12 @@ def _expm1(x: Lanes) -> Lanes:
 @inline
 def affine(x: Lanes, factor: float, offset: float) -> tuple[Lanes, Lanes]:
     return x * factor + offset, spread(factor)
+
+
+@inline
+def reciprocal(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
+    value = 1 / x
+    return value, 0 - value * value
 
 
 @inline
@@ -137,13 +142,15 @@ def gelu_tanh(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
 
 @cache
 def activation_kernels(formula: Formula) -> tuple[Kernel, Kernel]:
-    def activate(out: Floats, size: int, x: Floats, a: Real, b: Real) -> None:
-        for at in range(0, size, LANES):
+    def activate(out: Floats, size: int, x: Floats, a: Real, b: Real, share: int) -> None:
+        for at in my_vectors(share, size):
             store(out, at, size - at, formula(load(x, at, size - at), real(a), real(b))[0])
 
-    def activate_back(x_step: Floats, size: int, x: Floats, a: Real, b: Real, out_step: Floats) -> None:
-        for at in range(0, size, LANES):
+    def activate_back(
+        x_step: Floats, size: int, x: Floats, a: Real, b: Real, out_step: Floats, adds: int, share: int
+    ) -> None:
+        for at in my_vectors(share, size):
             slope = formula(load(x, at, size - at), real(a), real(b))[1]
-            add_to(x_step, at, size - at, slope * load(out_step, at, size - at))
+            put(x_step, at, size - at, slope * load(out_step, at, size - at), adds)
 
     return Kernel(activate), Kernel(activate_back)

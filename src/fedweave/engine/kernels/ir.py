@@ -44,6 +44,10 @@ def splat(builder: Builder, scalar: Value) -> Value:
     return pick(builder, one, one, [0] * LANES)
 
 
+def constant(value: float) -> Value:
+    return ir.Constant(VECTOR, [float(value)] * LANES)
+
+
 def first_lanes(builder: Builder, count: Value) -> Value:
     """A mask of the first `count` lanes."""
     capped = builder.trunc(call(builder, "llvm.smin.i64", WORD, count, WORD(LANES)), INT32)

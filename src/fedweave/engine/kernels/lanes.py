@@ -76,7 +76,7 @@ def power_of_two(_: Any, exponent: Any) -> Any:
 
     def emit(builder: Builder, exponent: Value) -> Value:
         # Adding 2²³ leaves the biased exponent in the low bits.
-        biased = builder.fadd(exponent, llvm.Constant(ir.VECTOR, [2.0**23 + 127] * LANES))
+        biased = builder.fadd(exponent, ir.constant(2.0**23 + 127))
         bits = builder.shl(builder.bitcast(biased, ir.INT_VECTOR), llvm.Constant(ir.INT_VECTOR, [23] * LANES))
         return builder.bitcast(bits, ir.VECTOR)
 
@@ -88,6 +88,29 @@ def total(_: Any, x: Any) -> Any:
     """The sum of the lanes."""
     emit = _as_vectors(lambda builder, x: builder.extract_element(ir.totals(builder, [x])[0], ir.INT32(0)))
     return types.float32(x), emit
+
+
+@intrinsic
+def largest(_: Any, x: Any) -> Any:
+    """The largest lane that is not NaN."""
+    name = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    return types.float32(x), _as_vectors(lambda builder, x: ir.call(builder, name, llvm.FloatType(), x))
+
+
+@intrinsic
+def root(_: Any, x: Any) -> Any:
+    return _lanes(x), _as_vectors(lambda builder, x: ir.call(builder, f"llvm.sqrt.v{LANES}f32", ir.VECTOR, x))
+
+
+@intrinsic
+def in_first(_: Any, count: Any, x: Any, otherwise: Any) -> Any:
+    """`x` in the first `count` lanes, and `otherwise` in the rest."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: list[Value]) -> Value:
+        rest = ir.splat(builder, context.cast(builder, arguments[2], otherwise, types.float32))
+        return builder.select(ir.first_lanes(builder, arguments[0]), arguments[1], rest)
+
+    return _lanes(types.int64, x, otherwise), emit
 
 
 def _whole_or_masked(builder: Builder, count: Value, access: Callable[[Value], None]) -> None:
@@ -125,6 +148,11 @@ def store(_: Any, floats: Any, at: Any, count: Any, value: Any) -> Any:
 @inline
 def add_to(floats: Any, at: int, count: int, value: Lanes) -> None:
     store(floats, at, count, load(floats, at, count) + value)
+
+
+@inline
+def put(floats: Any, at: int, count: int, value: Lanes, adds: int) -> None:
+    store(floats, at, count, load(floats, at, count) + value if adds else value)
 
 
 @intrinsic

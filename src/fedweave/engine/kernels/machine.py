@@ -1,12 +1,11 @@
-"""Compiles kernels, and runs lists of calls to them without the GIL.
+"""Compiles kernels, and says how calls to them are written down.
 
-A kernel is a C function whose arguments are all 64-bit words. An instruction is the kernel's address,
-the number of its arguments and, for each, `(register, factor, offset)`, which stands for
-`registers[register] * factor + offset`. A program is instructions followed by a zero. A frame is one
-set of registers, of which the first points to the program to run.
+A kernel is a C function whose arguments are all 64-bit words. An instruction is the kernel's address, the number of
+its arguments, the most cores that may share it and, for each argument, `(register, factor, offset, most)`, which
+stands for `min(registers[register] * factor + offset, most)`. A program is instructions followed by a zero. A frame is
+one set of registers, of which the first points to the program to run.
 """
 
-import ctypes
 import hashlib
 import struct
 import threading
@@ -19,13 +18,12 @@ from typing import Annotated, Any
 
 from llvmlite import ir as llvm
 from numba import cfunc, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fedweave.core.jit import compile_cached
 from fedweave.engine.kernels import ir
-from fedweave.engine.kernels.ir import Builder, Value
-from fedweave.engine.kernels.lanes import shift
+from fedweave.engine.kernels.ir import LANES
+from fedweave.engine.kernels.lanes import inline
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Doubles = Annotated[Any, types.CPointer(types.float64)]
@@ -48,12 +46,17 @@ class Register(IntEnum):
     RESULT = 9
     SCALE = 10
     OTHER_SCALE = 11
+    STATISTICS = 12
+    SHARE = 13
+    """Which part of the work is this core's, for `mine`. A kernel's parameter `share` gets it."""
+    SPARE = 14
+    """`SPARE_FLOATS` of this core's own. A kernel's parameter `spare` gets them."""
 
 
-FRAME = struct.Struct("10q2d")
-_FRAME_WORDS = len(Register)
-_MOST_ARGUMENTS = 16
-_FLUSH_DENORMALS = 0x8040
+FRAME = struct.Struct("10q2dq")
+"""The registers before `SHARE`."""
+MOST_ARGUMENTS = 20
+SPARE_FLOATS = 1 << 14
 
 # Numba's cache notices a change in a function's own file, but not in the helpers that it calls.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
@@ -64,7 +67,7 @@ class Kernel:
     """A function that is compiled when first needed, and cached on disk between runs."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        assert isinstance(function, FunctionType) and function.__code__.co_argcount <= _MOST_ARGUMENTS
+        assert isinstance(function, FunctionType) and function.__code__.co_argcount <= MOST_ARGUMENTS
         self._function = function
         self.parameters = [name for name in function.__annotations__ if name != "return"]
         # Variants get cache files of their own, so that two processes never race for one file's slots.
@@ -87,66 +90,23 @@ def real(_: Any, bits: Any) -> Any:
     return types.float64(types.int64), lambda _, builder, __, given: builder.bitcast(given[0], llvm.DoubleType())
 
 
-@intrinsic
-def _as_words(_: Any, address: Any) -> Any:
-    signature = types.CPointer(types.int64)(types.int64)
-    return signature, lambda _, builder, __, given: builder.inttoptr(given[0], ir.WORD.as_pointer())
+@inline
+def mine(share: int, count: int, unit: int) -> tuple[int, int]:
+    """This core's span of `count` items, in whole units. Each result is one core's, so sharing never changes it."""
+    if not share:
+        return 0, count
+    part, parts, units = share >> 16, share & 0xFFFF, (count + unit - 1) // unit
+    return units * part // parts * unit, min(units * (part + 1) // parts * unit, count)
 
 
-@intrinsic
-def _execute(_: Any, instruction: Any, registers: Any) -> Any:
-    def emit(_: Any, builder: Builder, signature: Any, given: list[Value]) -> None:
-        instruction, registers = given
-
-        def word(at: int) -> Value:
-            return ir.element(builder, instruction, ir.WORD(at))
-
-        def argument(at: int) -> Value:
-            return builder.add(builder.mul(ir.element(builder, registers, word(at)), word(at + 1)), word(at + 2))
-
-        done = builder.append_basic_block()
-        switch = builder.switch(word(1), done)
-        for count in range(1, _MOST_ARGUMENTS + 1):
-            case = builder.append_basic_block()
-            switch.add_case(ir.WORD(count), case)
-            builder.position_at_end(case)
-            kernel = builder.inttoptr(word(0), llvm.FunctionType(llvm.VoidType(), [ir.WORD] * count).as_pointer())
-            builder.call(kernel, [argument(2 + 3 * at) for at in range(count)])
-            builder.branch(done)
-        builder.position_at_end(done)
-
-    return types.void(instruction, registers), emit
+@inline
+def my_rows(share: int, rows: int) -> range:
+    first, last = mine(share, rows, 1)
+    return range(first, last)
 
 
-@intrinsic
-def _set_float_mode(_: Any, keep: Any, bits: Any) -> Any:
-    """Set x86's float control register to `(old & keep) | bits`, and return the old value."""
-
-    def emit(_: Any, builder: Builder, signature: Any, given: list[Value]) -> Value:
-        if not ir.IS_X86:
-            return ir.INT32(0)
-        mode = cgutils.alloca_once(builder, ir.INT32)
-        ir.call(builder, "llvm.x86.sse.stmxcsr", llvm.VoidType(), mode)
-        old = builder.load(mode)
-        builder.store(builder.or_(builder.and_(old, given[0]), given[1]), mode)
-        ir.call(builder, "llvm.x86.sse.ldmxcsr", llvm.VoidType(), mode)
-        return old
-
-    return types.int32(types.int32, types.int32), emit
-
-
-@Kernel
-def _run_frames(frames: Words, count: int) -> None:
-    mode = _set_float_mode(-1, _FLUSH_DENORMALS)  # denormals cost Intel processors a hundred cycles each
-    for frame in range(count):
-        registers = shift(frames, frame * _FRAME_WORDS)
-        instruction = _as_words(registers[0])
-        while instruction[0]:
-            _execute(instruction, registers)
-            instruction = shift(instruction, 2 + 3 * instruction[1])
-    _set_float_mode(0, mode)
-
-
-def frame_runner() -> Callable[[bytes, int], None]:
-    """A function of packed frames and their number, which runs them with the GIL released."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64)(_run_frames.compiled.address)
+@inline
+def my_vectors(share: int, size: int) -> range:
+    """Where each starts."""
+    first, last = mine(share, size, LANES)
+    return range(first, last, LANES)

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from fedweave.engine.kernels import ir
 from fedweave.engine.kernels.ir import LANES, WORD, Builder, Value
 from fedweave.engine.kernels.lanes import add_to, load, shift, store
-from fedweave.engine.kernels.machine import Floats, Indices, Kernel, Words
+from fedweave.engine.kernels.machine import Floats, Indices, Kernel, Words, my_rows, my_vectors
 
 
 @cache
@@ -28,8 +28,9 @@ def move_kernel(adds: bool) -> Kernel:
         order: Words,
         count: int,
         run: int,
+        share: int,
     ) -> None:
-        for row in range(rows):
+        for row in my_rows(share, rows) if out_size else range(0 if share >> 16 else rows):  # one core adds to one row
             into, values = shift(out, row * out_size), shift(source, order[row] * source_size)
             if run == 1:
                 for at in range(count):
@@ -74,9 +75,9 @@ def transpose_kernel(adds: bool) -> Kernel:
     """Copy or add `source[source_rows[i] + j]` to `out[out_rows[j] + i]`, for `i < height` and `j < width`."""
 
     def transpose(
-        out: Floats, out_rows: Indices, source: Floats, source_rows: Indices, height: int, width: int
+        out: Floats, out_rows: Indices, source: Floats, source_rows: Indices, height: int, width: int, share: int
     ) -> None:
-        for i in range(0, height, LANES):
+        for i in my_vectors(share, height):
             for j in range(0, width, LANES):
                 target = shift(out, i), shift(out_rows, j), width - j
                 _transpose_tile(adds, target, (shift(source, j), shift(source_rows, i), height - i))

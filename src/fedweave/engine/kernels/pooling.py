@@ -3,8 +3,8 @@
 from functools import cache
 
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.lanes import add_to, if_above, if_equal, load, shift, spread, store
-from fedweave.engine.kernels.machine import Floats, Indices, Kernel
+from fedweave.engine.kernels.lanes import add_to, if_above, if_equal, load, put, shift, spread, store
+from fedweave.engine.kernels.machine import Floats, Indices, Kernel, my_rows
 
 
 @cache
@@ -21,8 +21,9 @@ def max_pool_kernel(backward: bool) -> Kernel:
         places: Indices,
         out: Floats,
         winners: Floats,
+        share: int,
     ) -> None:
-        for row in range(rows):
+        for row in my_rows(share, rows):
             image = shift(x, row * size)
             for window in range(windows):
                 first, at = edges[window], (row * windows + window) * channels
@@ -51,14 +52,18 @@ def max_pool_back(
     places: Indices,
     out: Floats,
     winners: Floats,
+    adds: int,
+    share: int,
 ) -> None:
     """Here `x` and `out` are steps."""
-    for row in range(rows):
+    for row in my_rows(share, rows):
         image = shift(x, row * size)
         for window in range(windows):
-            members, at = shift(places, edges[window]), (row * windows + window) * channels
-            for c in range(channels):
-                image[members[int(winners[at + c])] + c] += out[at + c]
+            first, at = edges[window], (row * windows + window) * channels
+            for c in range(0, channels, LANES):
+                winner, step = load(winners, at + c, channels - c), load(out, at + c, channels - c)
+                for place in range(edges[window + 1] - first):
+                    put(image, places[first + place] + c, channels - c, if_equal(winner, place, step, 0), adds)
 
 
 @cache
@@ -75,8 +80,9 @@ def mean_pool_kernel(backward: bool) -> Kernel:
         places: Indices,
         out: Floats,
         factors: Floats,
+        share: int,
     ) -> None:
-        for row in range(rows):
+        for row in my_rows(share, rows):
             image = shift(x, row * size)
             for window in range(windows):
                 at = (row * windows + window) * channels

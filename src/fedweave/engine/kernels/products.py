@@ -9,9 +9,10 @@ from numba.extending import intrinsic
 
 from fedweave.engine.kernels import ir
 from fedweave.engine.kernels.ir import LANES, REGISTERS, WORD, Builder, Value
-from fedweave.engine.kernels.lanes import shift
-from fedweave.engine.kernels.machine import Floats, Indices, Kernel
+from fedweave.engine.kernels.lanes import load, shift, store
+from fedweave.engine.kernels.machine import Floats, Indices, Kernel, mine, my_rows
 
+BY_PRODUCT, BY_ROW, BY_COLUMN = range(3)
 MOST_VECTORS = 4 if REGISTERS == 32 else 3
 _MOST_ROWS = 10  # each row takes an integer register
 _DOT_ROWS, _DOT_COLUMNS = (4, 6) if REGISTERS == 32 else (3, 4)
@@ -66,6 +67,9 @@ def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
 
     With `fresh`, each row starts from `bias` instead of from its old values. Rows of `out` may overlap.
     `width` is a whole number of tiles or, if `ragged`, a single tile whose last vector is partly used.
+    There are `count` such products, and `jumps` says how far apart their `out`, `left`, `right` and `bias` lie.
+    A `band` of rows takes `block` taps at a time, and with `packs` it first copies their part of `right` together.
+    Cores share the work along the axis `split`.
     """
 
     def product(
@@ -79,17 +83,46 @@ def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
         depth: int,
         right: Floats,
         stride: int,
-        block: int,
         bias: Floats,
         fresh: int,
+        count: int,
+        jumps: Indices,
+        band: int,
+        block: int,
+        packs: int,
+        split: int,
+        share: int,
+        spare: Floats,
     ) -> None:
-        for first in range(0, depth, block):
-            start, start_moves = (bias, 0) if fresh and not first else (out, 1)
-            for row in range(0, rows, height):
-                factor = left, shift(left_rows, row), shift(taps, first), min(block, depth - first)
-                for j in range(0, width, vectors * LANES):
-                    target = shift(out, j), shift(out_rows, row), shift(start, j), start_moves, rows - row, width - j
-                    _product_tile((height, vectors, ragged), target, factor, (shift(right, first * stride + j), stride))
+        panel = vectors * LANES
+        first_row, last_row = mine(share * (split == BY_ROW), rows, height)
+        first_column, last_column = mine(share * (split == BY_COLUMN), width, panel)
+        for at in my_rows(share * (split == BY_PRODUCT), count):
+            into, scalars, lines = shift(out, at * jumps[0]), shift(left, at * jumps[1]), shift(right, at * jumps[2])
+            for top in range(first_row, last_row, band):
+                bottom, first = min(top + band, last_row), 0
+                while first < depth:
+                    start, moves = (shift(bias, at * jumps[3]), 0) if fresh and not first else (into, 1)
+                    deep = min(block, depth - first)
+                    for j in range(first_column, last_column, panel):
+                        factor = shift(lines, first * stride + j), stride
+                        if packs and not ragged:
+                            for k in range(deep):
+                                for lane in range(0, panel, LANES):
+                                    store(spare, k * panel + lane, LANES, load(factor[0], k * stride + lane, LANES))
+                            factor = spare, panel
+                        for row in range(top, bottom, height):
+                            target = (
+                                shift(into, j),
+                                shift(out_rows, row),
+                                shift(start, j),
+                                moves,
+                                bottom - row,
+                                width - j,
+                            )
+                            terms = scalars, shift(left_rows, row), shift(taps, first), deep
+                            _product_tile((height, vectors, ragged), target, terms, factor)
+                    first += block
 
     return Kernel(product)
 
@@ -128,9 +161,12 @@ def _dot_tile(_: Any, shape: Any, operands: Any) -> Any:
 
 
 @Kernel
-def dot_rows(out: Floats, rows: int, width: int, x: Floats, weight: Floats, bias: Floats, depth: int) -> None:
+def dot_rows(
+    out: Floats, rows: int, width: int, x: Floats, weight: Floats, bias: Floats, depth: int, share: int
+) -> None:
     """`out = x @ weight.T + bias`, straight from torch's layout, with no lane idle at any batch size."""
-    for j in range(0, width, _DOT_COLUMNS):
+    first, last = mine(share, width, _DOT_COLUMNS)
+    for j in range(first, last, _DOT_COLUMNS):
         live, weights, biases = min(_DOT_COLUMNS, width - j), shift(weight, j * depth), shift(bias, j)
         for row in range(0, rows, _DOT_ROWS):
             operands = shift(out, row * width + j), width, live, shift(x, row * depth), weights, biases, depth

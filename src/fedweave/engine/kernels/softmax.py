@@ -7,22 +7,23 @@ import numpy as np
 
 from fedweave.engine.kernels.activations import exp
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.lanes import add_to, inline, load, shift, store, total
-from fedweave.engine.kernels.machine import Doubles, Floats, Kernel, Real, Words, real
+from fedweave.engine.kernels.lanes import if_above, in_first, inline, largest, load, put, shift, spread, store, total
+from fedweave.engine.kernels.machine import Doubles, Floats, Kernel, Real, Words, my_rows, real
 
 
 @inline
-def _exponentials(out: Floats, x: Floats, width: int) -> tuple[int, float]:
-    """Write `exp(x - max(x))`. Returns the first largest entry's place, and the sum."""
-    best = 0
-    for j in range(1, width):
-        if x[j] > x[best]:
-            best = j
-    summed = 0.0
+def _exponentials(out: Floats, x: Floats, width: int) -> tuple[float, float]:
+    """Write `exp(x - max(x))`. Returns that maximum, and the sum."""
+    highest, summed = spread(-math.inf), spread(0)
     for j in range(0, width, LANES):
-        store(out, j, width - j, exp(load(x, j, width - j) - x[best]))
-        summed += total(load(out, j, width - j))
-    return best, summed
+        values = in_first(width - j, load(x, j, width - j), -math.inf)
+        highest = if_above(values, highest, values, highest)
+    top = largest(highest)
+    for j in range(0, width, LANES):
+        values = in_first(width - j, exp(load(x, j, width - j) - top), 0)
+        store(out, j, width - j, values)
+        summed += values
+    return top, total(summed)
 
 
 @Kernel
@@ -46,12 +47,15 @@ def cross_entropy(
         x, out, label = shift(logits, row * width), shift(step, row * width), labels[order[row]]
         if not 0 <= label < width:  # labels were checked, but their memory is the caller's
             result[0], label = np.nan, 0
-        best, summed = _exponentials(out, x, width)
-        loss = math.log(summed) + (x[best] - x[label])
+        top, summed = _exponentials(out, x, width)
+        loss = math.log(summed) + (top - x[label])
+        is_right = x[label] == top and loss == loss
+        for j in range(label if is_right else 0):  # of equals, the first is the answer
+            is_right &= x[j] != top
         result[0] += loss
-        result[1] += best == label and loss == loss
+        result[1] += is_right
         if tallies:
-            tally[2 * label] += best == label and loss == loss
+            tally[2 * label] += is_right
             tally[2 * label + 1] += 1
         for j in range(0, width, LANES):
             store(out, j, width - j, load(out, j, width - j) * (real(factor) / summed))
@@ -60,24 +64,31 @@ def cross_entropy(
 
 @cache
 def softmax_kernels(log: bool) -> tuple[Kernel, Kernel]:
-    def softmax(out: Floats, rows: int, width: int, x: Floats) -> None:
-        for row in range(rows):
+    """With `safe`, a row that is masked throughout gives zeros, as in attention."""
+
+    def softmax(out: Floats, rows: int, width: int, x: Floats, safe: int, share: int) -> None:
+        for row in my_rows(share, rows):
             values, result = shift(x, row * width), shift(out, row * width)
-            best, summed = _exponentials(result, values, width)
+            top, summed = _exponentials(result, values, width)
+            scale = math.log(summed) if log else 1 / summed
             for j in range(0, width, LANES):
                 if log:
-                    store(result, j, width - j, load(values, j, width - j) - values[best] - math.log(summed))
+                    store(result, j, width - j, load(values, j, width - j) - top - scale)
                 else:
-                    store(result, j, width - j, load(result, j, width - j) / summed)
+                    is_masked = safe and top == -math.inf
+                    store(result, j, width - j, spread(0) if is_masked else load(result, j, width - j) * scale)
 
-    def softmax_back(x_step: Floats, rows: int, width: int, out: Floats, out_step: Floats) -> None:
-        for first in range(0, rows * width, width):
-            summed = 0.0
+    def softmax_back(
+        x_step: Floats, rows: int, width: int, out: Floats, out_step: Floats, adds: int, share: int
+    ) -> None:
+        for row in my_rows(share, rows):
+            first, sums = row * width, spread(0)
             for j in range(0, width, LANES):
                 step = load(out_step, first + j, width - j)
-                summed += total(step if log else step * load(out, first + j, width - j))
+                sums += step if log else step * load(out, first + j, width - j)
+            summed = total(sums)
             for j in range(0, width, LANES):
                 step, value = load(out_step, first + j, width - j), load(out, first + j, width - j)
-                add_to(x_step, first + j, width - j, step - exp(value) * summed if log else value * (step - summed))
+                put(x_step, first + j, width - j, step - exp(value) * summed if log else value * (step - summed), adds)
 
     return Kernel(softmax), Kernel(softmax_back)

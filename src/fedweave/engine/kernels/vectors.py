@@ -1,36 +1,39 @@
 """Arithmetic on whole vectors. An output may be the same memory as an input."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.lanes import add_to, load, spread, store, total
-from fedweave.engine.kernels.machine import Doubles, Floats, Kernel, Real, real
+from fedweave.engine.kernels.lanes import add_to, inline, load, put, spread, store, total
+from fedweave.engine.kernels.machine import Doubles, Floats, Kernel, Real, mine, my_vectors, real
+
+_SUMMED_ROWS = 64  # they stay in cache from one column to the next
 
 
 @Kernel
-def clear(out: Floats, size: int) -> None:
-    for at in range(0, size, LANES):
+def clear(out: Floats, size: int, share: int) -> None:
+    for at in my_vectors(share, size):
         store(out, at, size - at, spread(0))
 
 
 @Kernel
-def scale(out: Floats, size: int, a: Real, x: Floats) -> None:
-    for at in range(0, size, LANES):
+def scale(out: Floats, size: int, a: Real, x: Floats, share: int) -> None:
+    for at in my_vectors(share, size):
         store(out, at, size - at, real(a) * load(x, at, size - at))
 
 
 @Kernel
-def blend(out: Floats, size: int, a: Real, x: Floats, b: Real, y: Floats) -> None:
-    for at in range(0, size, LANES):
+def blend(out: Floats, size: int, a: Real, x: Floats, b: Real, y: Floats, share: int) -> None:
+    for at in my_vectors(share, size):
         store(out, at, size - at, real(a) * load(x, at, size - at) + real(b) * load(y, at, size - at))
 
 
 @Kernel
-def add_product(out: Floats, size: int, x: Floats, y: Floats) -> None:
-    for at in range(0, size, LANES):
-        add_to(out, at, size - at, load(x, at, size - at) * load(y, at, size - at))
+def multiply(out: Floats, size: int, x: Floats, y: Floats, adds: int, share: int) -> None:
+    for at in my_vectors(share, size):
+        put(out, at, size - at, load(x, at, size - at) * load(y, at, size - at), adds)
 
 
 @Kernel
@@ -53,24 +56,34 @@ def deliver(
 
 
 @Kernel
-def add_rows(out: Floats, width: int, x: Floats, rows: int) -> None:
+def add_rows(out: Floats, width: int, x: Floats, rows: int, share: int) -> None:
     """Add every row of `x` to `out`."""
-    for j in range(0, width, LANES):
-        even = odd = spread(0)  # two sums hide the latency of adding
-        for row in range(0, rows, 2):
-            even += load(x, row * width + j, width - j)
-            if row + 1 < rows:
-                odd += load(x, (row + 1) * width + j, width - j)
-        add_to(out, j, width - j, even + odd)
+    for first in range(0, rows, _SUMMED_ROWS):
+        last = min(first + _SUMMED_ROWS, rows)
+        for j in my_vectors(share, width):
+            even = odd = spread(0)  # two sums hide the latency of adding
+            for row in range(first, last, 2):
+                even += load(x, row * width + j, width - j)
+                if row + 1 < last:
+                    odd += load(x, (row + 1) * width + j, width - j)
+            add_to(out, j, width - j, even + odd)
+
+
+@inline
+def _mixed(bits: Any) -> Any:
+    """MurmurHash3's last step. Numba widens every result, and vectors of 32 bits are several times as fast."""
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ (bits >> np.uint32(16)))
 
 
 @Kernel
-def draw_mask(out: Floats, size: int, seed: int, layer: int, keep: Real) -> None:
+def draw_mask(out: Floats, size: int, seed: int, layer: int, keep: Real, share: int) -> None:
     """Dropout's mask: `1 / keep` with probability `keep`, else zero. Each draw is a hash of its position."""
-    threshold, kept = np.uint64(real(keep) * 2.0**53), np.float32(1 / real(keep))
-    start = np.uint64(seed) + np.uint64(layer) * np.uint64(0xD1342543DE82EF95)
-    for at in range(size):
-        bits = start + np.uint64(at) * np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
-        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        out[at] = kept if (bits ^ (bits >> np.uint64(31))) >> np.uint64(11) < threshold else np.float32(0)
+    threshold, kept = np.uint32(real(keep) * (2.0**32 - 1)), np.float32(1 / real(keep))
+    low = _mixed(np.uint32(seed + layer * 0x9E3779B9))
+    high = _mixed(np.uint32((seed >> 32) + low))
+    first, last = mine(share, size, LANES)
+    for at in range(first, last):
+        bits = _mixed(np.uint32(_mixed(np.uint32(np.uint32(at) + low)) ^ high))
+        out[at] = kept if bits < threshold else np.float32(0)

@@ -1,6 +1,6 @@
 """Activations, dropout, and arithmetic between tensors and numbers."""
 
-import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,23 +8,14 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from fedweave.engine.compiled.assembly import Operand, per_row
-from fedweave.engine.compiled.builder import Builder, Value, plain, require
-from fedweave.engine.compiled.layers.registry import lowers
+from fedweave.engine.compiled.assembly import Operand, Region, per_row
+from fedweave.engine.compiled.builder import Buffer, Builder, Value, plain, require
+from fedweave.engine.compiled.layers.registry import Operands, lowers, spellings
 from fedweave.engine.kernels import activations, vectors
 from fedweave.engine.kernels.activations import Formula, activation_kernels
 from fedweave.engine.kernels.machine import Register
 
-DROPOUTS = {F.dropout: None, F.dropout2d: 1}
-"""For each kind, how many of a row's leading axes get draws of their own."""
-
-
-def _spellings(*names: str) -> list[Any]:
-    """Every function and method of these names, in place or not."""
-    found = (
-        getattr(home, name + end, None) for name in names for home in (F, torch, torch.Tensor) for end in ("", "_")
-    )
-    return [function for function in found if function is not None]
+_lowers = partial(lowers, operands=Operands.BROADCAST)
 
 
 def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, b: float = 0.0) -> Value:
@@ -36,7 +27,8 @@ def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, 
 
     @builder.on_backward(out)
     def _() -> None:
-        builder.run(backward, x_step=builder.step(x), out_step=builder.step(out), **shared)
+        out_step, (x_step, adds) = builder.step(out), builder.step_in_place(x, out)
+        builder.run(backward, x_step=x_step, out_step=out_step, adds=adds, **shared)
 
     return Value(out, whole.index)
 
@@ -48,39 +40,39 @@ def _without_settings(
 
 
 for _name in ("sigmoid", "tanh", "silu", "mish", "hardswish", "hardsigmoid"):
-    lowers(*_spellings(_name))(partial(_without_settings, getattr(activations, _name), 0, 0))
-relu = lowers(*_spellings("relu"))(partial(_without_settings, activations.relu, 0, 0))
-lowers(F.relu6)(partial(_without_settings, activations.hardtanh, 0, 6))
-lowers(*_spellings("selu"))(partial(_without_settings, activations.elu, 1.6732632423543772, 1.0507009873554805))
-lowers(*_spellings("neg"))(partial(_without_settings, activations.affine, -1, 0))
+    _lowers(*spellings(_name))(partial(_without_settings, getattr(activations, _name), 0, 0))
+relu = _lowers(*spellings("relu"))(partial(_without_settings, activations.relu, 0, 0))
+_lowers(F.relu6)(partial(_without_settings, activations.hardtanh, 0, 6))
+_lowers(*spellings("selu"))(partial(_without_settings, activations.elu, 1.6732632423543772, 1.0507009873554805))
+_lowers(*spellings("neg"))(partial(_without_settings, activations.affine, -1, 0))
 
 
-@lowers(*_spellings("leaky_relu"))
+@_lowers(*spellings("leaky_relu"))
 def leaky_relu(builder: Builder, input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     return _activate(builder, input, activations.leaky_relu, negative_slope)
 
 
-@lowers(*_spellings("hardtanh"))
+@_lowers(*spellings("hardtanh"))
 def hardtanh(builder: Builder, input: Value, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Value:
     return _activate(builder, input, activations.hardtanh, min_val, max_val)
 
 
-@lowers(*_spellings("elu"))
+@_lowers(*spellings("elu"))
 def elu(builder: Builder, input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
     return _activate(builder, input, activations.elu, alpha, 1.0)
 
 
-@lowers(F.softplus)
+@_lowers(F.softplus)
 def softplus(builder: Builder, input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return _activate(builder, input, activations.softplus, beta, threshold)
 
 
-@lowers(F.gelu)
+@_lowers(F.gelu)
 def gelu(builder: Builder, input: Value, approximate: str = "none") -> Value:
     return _activate(builder, input, activations.gelu_tanh if approximate == "tanh" else activations.gelu)
 
 
-@lowers(*_spellings("add"))
+@_lowers(*spellings("add"))
 def add(builder: Builder, input: Value, other: Value | float, *, alpha: float = 1) -> Value:
     if not isinstance(other, Value):
         return _activate(builder, input, activations.affine, 1, alpha * other)
@@ -91,63 +83,76 @@ def add(builder: Builder, input: Value, other: Value | float, *, alpha: float = 
 
     @builder.on_backward(out)
     def _() -> None:
-        for term, factor in ((x, 1.0), (y, float(alpha))):
-            if term.learns:
-                step = builder.step(term)
-                builder.run(vectors.blend, out=step, size=size, a=1.0, x=step, b=factor, y=builder.step(out))
+        out_step = builder.step(out)
+        for factor, (step, adds) in _steps(builder, out, (y, float(alpha)), (x, 1.0)):
+            if adds:
+                builder.run(vectors.blend, out=step, size=size, a=1.0, x=step, b=factor, y=out_step)
+            elif step is not out_step or factor != 1:
+                builder.run(vectors.scale, out=step, size=size, a=factor, x=out_step)
 
     return Value(out, first.index)
 
 
-@lowers(*_spellings("sub"))
+@_lowers(*spellings("sub"))
 def subtract(builder: Builder, input: Value, other: Value | float, *, alpha: float = 1) -> Value:
     return add(builder, input, other, alpha=-alpha)
 
 
-@lowers(*_spellings("mul"))
+@_lowers(*spellings("mul"))
 def multiply(builder: Builder, input: Value, other: Value | float) -> Value:
     if not isinstance(other, Value):
         return _activate(builder, input, activations.affine, other)
     first = _broadcast(builder, input, other)
     x, y = first.buffer, builder.like(other, first)
     out, size = builder.buffer(x.size, x, y), per_row(x.size)
-    builder.run(vectors.clear, out=out.values, size=size)
-    builder.run(vectors.add_product, out=out.values, size=size, x=x.values, y=y.values)
+    builder.run(vectors.multiply, out=out.values, size=size, x=x.values, y=y.values, adds=False)
 
     @builder.on_backward(out)
     def _() -> None:
-        for term, partner in ((x, y), (y, x)):
-            if term.learns:
-                builder.run(
-                    vectors.add_product, out=builder.step(term), size=size, x=builder.step(out), y=partner.values
-                )
+        out_step = builder.step(out)
+        for partner, (step, adds) in _steps(builder, out, (y, x), (x, y)):
+            builder.run(vectors.multiply, out=step, size=size, x=out_step, y=partner.values, adds=adds)
 
     return Value(out, first.index)
 
 
-@lowers(*_spellings("div"))
-def divide(builder: Builder, input: Value, other: float) -> Value:
-    require(isinstance(other, int | float), "it divides by a tensor")
-    return multiply(builder, input, 1 / other)
+@_lowers(*spellings("div"))
+def divide(builder: Builder, input: Value, other: Value | float) -> Value:
+    inverse = _activate(builder, other, activations.reciprocal) if isinstance(other, Value) else 1 / other
+    return multiply(builder, input, inverse)
+
+
+@_lowers(torch.Tensor.__rsub__)
+def subtract_from(builder: Builder, input: Value, other: float) -> Value:
+    return _activate(builder, input, activations.affine, -1, other)
+
+
+def _steps(builder: Builder, out: Buffer, *terms: tuple[Buffer, Any]) -> Iterator[tuple[Any, tuple[Region, bool]]]:
+    """For each term that learns, what comes with it, and its step. The last may take over that of `out`."""
+    learning = [term for term in terms if term[0].learns]
+    for at, (term, other) in enumerate(learning, 1):
+        yield other, builder.step_in_place(term, out) if at == len(learning) else builder.step_to_fill(term)
 
 
 def _broadcast(builder: Builder, x: Value, other: Value) -> Value:
-    require(len(x.shape) == len(other.shape), "it broadcasts across the batch")
     return builder.whole(Value(x.buffer, np.broadcast_to(x.index, np.broadcast_shapes(x.shape, other.shape))))
 
 
-def _dropout(axes: int | None, builder: Builder, input: Value, p: float, training: bool, inplace: bool) -> Value:
+def _dropout(rank: int | None, builder: Builder, input: Value, p: float, training: bool, inplace: bool) -> Value:
+    """With the `rank` of its rows, it drops whole channels."""
     require(p < 1, "its dropout drops everything")
-    require(axes is None or len(input.shape) == 3, "a 2-D layer is given something other than a batch of images")
+    require(rank in (None, len(input.shape)), "it drops channels of something other than a batch")
     x = builder.whole(input)
-    drawn = x.shape[:axes]
-    buffer = builder.buffer(math.prod(drawn))
-    mask = Value(buffer, x.index) if axes is None else plain(buffer, (*drawn, 1, 1))
+    buffer = builder.buffer(x.shape[0] if rank else x.buffer.size)
+    mask = plain(buffer, (-1, *[1] * (rank - 1))) if rank else Value(buffer, x.index)
     seed, layer = Operand(Register.SEED), len(builder.masks)
     builder.run(vectors.draw_mask, out=buffer.values, size=per_row(buffer.size), seed=seed, layer=layer, keep=1.0 - p)
     builder.masks.append(mask)
     return multiply(builder, x, mask)
 
 
-for _function, _axes in DROPOUTS.items():
-    lowers(_function)(partial(_dropout, _axes))
+DROPOUTS = {
+    F.dropout: _lowers(F.dropout)(partial(_dropout, None)),
+    F.dropout1d: lowers(F.dropout1d)(partial(_dropout, 2)),
+    F.dropout2d: lowers(F.dropout2d)(partial(_dropout, 3)),
+}

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from fedweave.engine.compiled.assembly import Argument, constant, per_row, table
 from fedweave.engine.compiled.builder import Buffer, Builder, Value, Winners, image, require
-from fedweave.engine.compiled.layers.registry import lowers, pair
+from fedweave.engine.compiled.layers.elementwise import multiply
+from fedweave.engine.compiled.layers.registry import lowers, on_line, pair
 from fedweave.engine.kernels.pooling import max_pool_back, max_pool_kernel, mean_pool_kernel
 
 Windows = list[list[np.ndarray]]
@@ -49,6 +50,43 @@ def adaptive_avg_pool2d(builder: Builder, input: Value, output_size: Any) -> Val
     return _mean(builder, input, _adaptive(input, output_size))
 
 
+@lowers(F.max_pool1d, torch.max_pool1d)
+def max_pool1d(
+    builder: Builder,
+    input: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Value:
+    window = *_flat_window(kernel_size, stride, padding), (1, pair(dilation)[0])
+    return on_line(input, lambda line: max_pool2d(builder, line, *window, ceil_mode))
+
+
+@lowers(F.avg_pool1d)
+def avg_pool1d(
+    builder: Builder, input: Value, kernel_size: Any, stride: Any = None, padding: Any = 0, *others: Any, **named: Any
+) -> Value:
+    window = _flat_window(kernel_size, stride, padding)
+    return on_line(input, lambda line: avg_pool2d(builder, line, *window, *others, **named))
+
+
+@lowers(F.adaptive_max_pool1d)
+def adaptive_max_pool1d(builder: Builder, input: Value, output_size: Any, return_indices: bool = False) -> Value:
+    return on_line(input, lambda line: adaptive_max_pool2d(builder, line, (1, pair(output_size)[0])))
+
+
+@lowers(F.adaptive_avg_pool1d)
+def adaptive_avg_pool1d(builder: Builder, input: Value, output_size: Any) -> Value:
+    return on_line(input, lambda line: adaptive_avg_pool2d(builder, line, (1, pair(output_size)[0])))
+
+
+def _flat_window(kernel: Any, stride: Any, padding: Any) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int]]:
+    return (1, pair(kernel)[0]), (1, pair(stride or kernel)[0]), (0, pair(padding)[0])
+
+
 @lowers(torch.mean, torch.Tensor.mean)
 def mean(builder: Builder, input: Value, dim: Any, keepdim: bool = False) -> Value:
     axes = [axis % (len(input.shape) + 1) - 1 for axis in ([dim] if isinstance(dim, int) else dim)]
@@ -58,6 +96,12 @@ def mean(builder: Builder, input: Value, dim: Any, keepdim: bool = False) -> Val
     out = adaptive_avg_pool2d(builder, Value(input.buffer, moved.reshape(int(np.prod(kept)), 1, -1)), 1)
     index = out.index.reshape(kept)
     return Value(out.buffer, np.expand_dims(index, axes) if keepdim else index)
+
+
+@lowers(torch.sum, torch.Tensor.sum)
+def sum_(builder: Builder, input: Value, dim: Any, keepdim: bool = False) -> Value:
+    averaged = mean(builder, input, dim, keepdim)
+    return multiply(builder, averaged, input.index.size / averaged.index.size)
 
 
 def _ones(x: Value) -> torch.Tensor:
@@ -112,7 +156,9 @@ def _largest(builder: Builder, input: Value, windows: Windows) -> Value:
     def _() -> None:
         sparse = Winners(builder.step(out), winners, input.shape[0], *_members(input, windows))
         if not (x.step_winners and x.step_winners(sparse)):
-            builder.run(max_pool_back, x=builder.step(x), out=builder.step(out), winners=winners, **shared)
+            covers = np.array_equal(np.sort(sparse.pixels), np.arange(x.size // sparse.channels))
+            step, adds = builder.step_to_fill(x) if covers else (builder.step(x), True)
+            builder.run(max_pool_back, x=step, out=builder.step(out), winners=winners, adds=adds, **shared)
 
     return result
 

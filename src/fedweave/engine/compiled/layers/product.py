@@ -4,14 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedweave.engine.compiled.assembly import Operand, Region, per_row, table
-from fedweave.engine.compiled.builder import Builder
+from fedweave.engine.compiled.assembly import Operand, Region, filled, per_row, table
+from fedweave.engine.compiled.builder import Builder, Parameter
 from fedweave.engine.kernels.channelwise import channelwise
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.products import MOST_VECTORS, product_kernel, tile_rows
+from fedweave.engine.kernels.machine import SPARE_FLOATS
+from fedweave.engine.kernels.moves import transpose_kernel
+from fedweave.engine.kernels.products import BY_COLUMN, BY_PRODUCT, BY_ROW, MOST_VECTORS, product_kernel, tile_rows
 
 _RIGHT_BLOCK = 6 * 1024  # floats of the right factor that stay in the first-level cache
 _SHORTEST_BLOCK = 64
+_BAND = 48  # tiles of rows, whose results stay in the second-level cache
 
 
 class Axis(NamedTuple):
@@ -30,6 +33,16 @@ def each_row(builder: Builder, size: int, offsets: np.ndarray) -> Axis:
     return Axis(np.add.outer(np.arange(builder.capacity) * size, offsets.ravel()).ravel(), per_row(offsets.size))
 
 
+class Many(NamedTuple):
+    """Several products of one shape, and how far apart their parts lie."""
+
+    products: Operand | int = 1
+    out: int = 0
+    left: int = 0
+    right: int = 0
+    bias: int = 0
+
+
 def product(
     builder: Builder,
     out: tuple[Region, Axis],
@@ -37,21 +50,31 @@ def product(
     right: tuple[Region, int],
     width: int,
     bias: Region | None = None,
+    many: Many = Many(),  # noqa: B008
 ) -> None:
     """For `j < width`: `out[rows[i] + j] += Σ_k left[rows[i] + taps[k]] * right[k * stride + j]`.
 
-    With a `bias`, the sum is added to that instead of to the old value.
+    With a `bias`, the sum is added to that instead of to the old value. Rows of `out` may overlap only among `many`.
     """
     (out_values, out_rows), (left_values, left_rows, taps), (right_values, stride) = out, left, right
     if out_rows.used != left_rows.used:
         raise IndexError("a product's sides differ in their rows")
-    out_values = out_values.part(0, int(out_rows.offsets.max()) + width)
-    left_values = left_values.part(0, int(left_rows.offsets.max() + taps.offsets.max()) + 1)
-    right_values = right_values.part(0, (len(taps.offsets) - 1) * stride + width)
+    last = _count(many.products, builder.capacity) - 1
+    out_values = out_values.part(0, last * many.out + int(out_rows.offsets.max()) + width)
+    left_values = left_values.part(0, last * many.left + int(left_rows.offsets.max() + taps.offsets.max()) + 1)
+    right_values = right_values.part(0, last * many.right + (len(taps.offsets) - 1) * stride + width)
     tables = {"out_rows": table(out_rows.offsets), "left_rows": table(left_rows.offsets), "taps": table(taps.offsets)}
+    count, rows, depth = (
+        _count(each, min(builder.batch, builder.capacity)) for each in (many.products, out_rows.used, taps.used)
+    )
+    builder.multiplications += count * rows * depth * width
     for first, columns, vectors in column_spans(width):
+        height, panel = _height(rows, vectors), vectors * LANES
+        block = min(max(_RIGHT_BLOCK // panel, _SHORTEST_BLOCK), SPARE_FLOATS // panel)
+        # With few taps there is little to keep in cache, and whole rows of the result stream best.
+        streams = columns > panel and depth <= _SHORTEST_BLOCK // 2
         builder.run(
-            product_kernel(_height(out_rows.used, vectors), vectors, columns % LANES != 0),
+            product_kernel(height, vectors, columns % LANES != 0),
             out=out_values.part(first),
             rows=out_rows.used,
             width=columns,
@@ -59,11 +82,46 @@ def product(
             depth=taps.used,
             right=right_values.part(first),
             stride=stride,
-            block=max(_SHORTEST_BLOCK, _RIGHT_BLOCK // columns),
-            bias=out_values if bias is None else bias.part(first, columns),
+            bias=out_values if bias is None else bias.part(first, last * many.bias + columns),
             fresh=bias is not None,
+            count=many.products,
+            jumps=table(np.array(many[1:])),
+            band=height * (1 if streams else _BAND),
+            block=block,
+            packs=not streams and stride > 2 * panel and rows > 2 * height,
+            split=BY_PRODUCT if many.products != 1 else BY_ROW if rows > columns else BY_COLUMN,
             **tables,
         )
+
+
+def zeros_unless(adds: bool, width: int) -> Region | None:
+    """The `bias` of a product that fills a step."""
+    return None if adds else filled(width)
+
+
+def transpose(
+    builder: Builder, out: Region, out_rows: np.ndarray, source: Region, source_rows: np.ndarray, adds: bool = False
+) -> None:
+    """Copy or add `source[source_rows[i] + j]` to `out[out_rows[j] + i]`."""
+    height, width = len(source_rows), len(out_rows)
+    builder.run(
+        transpose_kernel(adds),
+        out=out.part(0, out_rows.max() + height),
+        out_rows=table(out_rows),
+        source=source.part(0, source_rows.max() + width),
+        source_rows=table(source_rows),
+        height=height,
+        width=width,
+    )
+
+
+def transposed(builder: Builder, weight: Parameter) -> tuple[Region, int]:
+    """A matrix of weights, turned once per batch, as a product's right factor."""
+    width, depth = weight.shape
+    turned = builder.scratch(width * depth)
+    with builder.writing(builder.prepare):
+        transpose(builder, turned, np.arange(depth) * width, weight.values, np.arange(width) * depth)
+    return turned, width
 
 
 def channelwise_product(
@@ -104,9 +162,13 @@ def column_spans(width: int) -> list[tuple[int, int, int]]:
     return [span for span in spans if span[1]]
 
 
-def _height(rows: Operand | int, vectors: int) -> int:
-    """The tallest tile, or a slightly shorter one where that wastes fewer rows."""
+def _count(count: Operand | int, rows: int) -> int:
+    """In a pass of this many rows."""
+    return count if isinstance(count, int) else max(min(rows * count.factor + count.offset, count.most), 1)
+
+
+def _height(rows: int, vectors: int) -> int:
+    """The tallest tile, or a shorter one where that wastes fewer rows."""
     tallest = tile_rows(vectors)
-    if isinstance(rows, Operand):
-        return tallest
-    return min((tallest, tallest - 1), key=lambda height: -(-rows // height) * (height + 0.5))
+    heights = {tallest, tallest - 1, tallest - 2} if rows > 1 else {1}
+    return min(heights, key=lambda height: (-(-rows // height) * (height + 0.5), -height))

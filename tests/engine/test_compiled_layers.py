@@ -1,0 +1,188 @@
+"""Layers that the random models of test_compiled.py never reach, each against plain PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fedweave as fw
+from fedweave.core.flat import FlatView
+from fedweave.engine.compiled.check import errors_against_autograd
+from fedweave.engine.compiled.layers.direct import Window
+from fedweave.engine.compiled.layers.winograd import best_tiling
+from fedweave.engine.compiled.plan import Layout, Plan
+from fedweave.engine.compiled.trace import trace
+from support import Forward, assert_close, assert_same_result, clients, flat, full_batch, mlp, plain_fedavg
+
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+
+LENGTH, TOKENS = 7, 20
+
+
+def texts(sizes):
+    xs = [torch.randint(TOKENS, (size, LENGTH)) for size in sizes]
+    return [(x.index_fill(1, torch.tensor(0), 1), x[:, -1] % 3) for x in xs]
+
+
+def reader(function, **layers):
+    return Forward(
+        lambda m, x: m.head(function(m, x)), words=nn.Embedding(TOKENS, 16, 0), head=nn.Linear(16, 3), **layers
+    )
+
+
+def encoder(dropout, **options):
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, dropout, **options), 2)
+
+
+def masked(model, x):
+    mask = nn.Transformer.generate_square_subsequent_mask(LENGTH).isinf()
+    return model.inner(model.words(x) + model.places(torch.arange(LENGTH)), mask, x == 0).mean(1)
+
+
+def attending(model, x, dropout):
+    q, k, v = (each.unflatten(2, (2, 8)).transpose(1, 2) for each in model.inner(model.words(x)).chunk(3, 2))
+    allowed = (x > 15)[:, None, None]  # for some rows, nothing
+    return F.scaled_dot_product_attention(q, k, v, allowed, dropout * model.training).sum(2).flatten(1)
+
+
+SEQUENCES = {
+    "lstm": lambda p: reader(lambda m, x: m.inner(m.words(x))[0][:, -1], inner=nn.LSTM(16, 16, 2, True, True, p)),
+    "lstm's cell, time first": lambda p: reader(
+        lambda m, x: torch.cat([*m.inner(m.words(x.T))[1][1][-2:]], 1), inner=nn.LSTM(16, 8, 2, False, False, p, True)
+    ),
+    "gru": lambda p: reader(lambda m, x: m.inner(m.words(x))[1][-1], inner=nn.GRU(16, 16, 2, True, True, p)),
+    "transformer with a class token": lambda p: reader(
+        lambda m, x: m.inner(torch.cat([m.first.expand(len(x), 1, -1), m.words(x) + m.places[:, :LENGTH]], 1))[:, 0],
+        inner=encoder(p, batch_first=True, activation="gelu"),
+        first=nn.Parameter(torch.randn(1, 1, 16)),
+        places=nn.Parameter(torch.randn(1, 9, 16)),
+    ),
+    "transformer, time first": lambda p: reader(lambda m, x: m.inner(m.words(x.T))[-1], inner=encoder(p)),
+    "transformer with masks": lambda p: reader(
+        masked, inner=encoder(p, batch_first=True, norm_first=True), places=nn.Embedding(9, 16)
+    ),
+    "attention": lambda p: reader(lambda m, x: attending(m, x, p), inner=nn.Linear(16, 48)),
+}
+
+
+def image_model(*layers, shape):
+    body = nn.Sequential(*layers, nn.Flatten())
+    return body.append(nn.Linear(body(torch.zeros(2, *shape)).shape[1], 3))
+
+
+def assert_trains_as_torch_does(model, train, tolerance=1e-4):
+    result = fw.simulate(model, train, train[:1], method=full_batch(epochs=2), rounds=1, engine="compiled")
+    expected, (x, y) = plain_fedavg(model, train, steps=2), train[0]
+    assert (flat(result.model) - expected).norm() <= tolerance * (
+        flat(model) - expected
+    ).norm() + 3e-7 * expected.norm()
+    assert_close(result.history["test_loss"][0], F.cross_entropy(result.model.eval()(x), y).item(), 1e-4)
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_models_of_sequences(name):
+    assert_trains_as_torch_does(SEQUENCES[name](0.0), texts([9, 70]))
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_dropout_inside_them_matches_autograd_under_the_same_masks(name):
+    model = SEQUENCES[name](0.3)
+    plan = Plan(trace(model, (LENGTH,), tokens=True), Layout.of(model, FlatView(model)), training=True)
+    assert plan.masks
+    assert max(errors_against_autograd(plan, model)) < 1e-4
+
+
+def test_a_loss_on_every_token():
+    model = reader(lambda m, x: m.inner(m.words(x))[0], inner=nn.LSTM(16, 16, batch_first=True))
+    train = [(x, x % 3) for x, _ in texts([9, 70])]
+    found = fw.simulate(model, train, method=full_batch(), rounds=1, engine="compiled")
+    assert_close(flat(found.model), plain_fedavg(model, train, loss=lambda out, y: F.cross_entropy(out.mT, y)))
+
+
+def test_a_token_outside_the_embedding_names_its_client():
+    train = texts([9, 5])
+    train[1][0][2, 3] = TOKENS
+    with pytest.raises(fw.TrainingError, match=r"client 1 .*IndexError"):
+        fw.simulate(SEQUENCES["gru"](0.0), train, rounds=1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "padding", "sides", "pooled"), [(3, 1, (11, 14), False), (3, 0, (10, 6), True), (5, 1, (12, 11), True)]
+)
+def test_convolutions_with_fewer_multiplications(kernel, padding, sides, pooled):
+    window = Window((kernel, kernel), (1, 1), ((padding, padding),) * 2, (1, 1))
+    assert best_tiling(window, tuple(side + 2 * padding - kernel + 1 for side in sides), 32, 48, 64)
+    layers = nn.Conv2d(2, 32, 1), nn.Conv2d(32, 48, kernel, padding=padding), *[nn.MaxPool2d(2)] * pooled, nn.Tanh()
+    assert_trains_as_torch_does(image_model(*layers, shape=(2, *sides)), clients([3, 70], (2, *sides)), 1e-3)
+
+
+def test_many_filters_on_few_pixels():
+    model = image_model(nn.Conv2d(2, 9, 1), nn.Conv2d(9, 128, 3, 2, 1), nn.Tanh(), shape=(2, 4, 3))
+    assert_trains_as_torch_does(model, clients([3, 70], (2, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.PReLU(4),
+        nn.ConvTranspose2d(4, 3, 2, 2),
+        nn.Upsample(scale_factor=1.5, mode="bilinear"),
+        nn.InstanceNorm2d(4, affine=True),
+        Forward(lambda _, x: x.max(2).values),
+        Forward(lambda _, x: x.clamp_(-0.3, 0.4)),
+        Forward(lambda _, x: F.pad(x, (1, 0), value=2.0)),
+    ],
+    ids=["prelu", "transposed", "upsample", "instance", "max", "in place", "pad"],
+)
+def test_one_unusual_layer_keeps_the_compiled_path(layer):
+    model = image_model(nn.Conv2d(2, 4, 3), layer, nn.Tanh(), shape=(2, 6, 5))
+    assert_trains_as_torch_does(model, clients([3, 70], (2, 6, 5)))
+
+
+@pytest.mark.parametrize("method", ["fedavg", "fedbn", "ditto", "fedsam"])
+@pytest.mark.parametrize("batch", [20, "full"])
+def test_batch_norm_and_its_statistics_are_the_general_paths(method, batch):
+    """The second client's last batch has one row, and the third outgrows the first plan."""
+    norms = nn.BatchNorm2d(5, momentum=0.3), nn.SiLU(), nn.Flatten(), nn.Linear(60, 6), nn.BatchNorm1d(6), nn.Tanh()
+    model, train = image_model(nn.Conv2d(2, 5, 3), *norms, shape=(2, 6, 5)), clients([7, 41, 150], (2, 6, 5))
+    preset = fw.preset(method)
+    preset = preset.model_copy(update={"local": preset.local.model_copy(update={"batch_size": batch})})
+    ours, torchs = (
+        fw.simulate(model, train, train, method=preset, rounds=2, engine=path) for path in ("compiled", "general")
+    )
+    torch.testing.assert_close(ours.model.state_dict(), torchs.model.state_dict(), rtol=1e-4, atol=1e-4)
+    assert_close(ours.history["test_loss"].to_list(), torchs.history["test_loss"].to_list(), 1e-4)
+
+
+def test_a_buffer_that_a_checkpoint_brings_replaces_the_models_own(tmp_path):
+    model, train = Forward(lambda m, x: m.inner(x * m.mask), inner=mlp()), clients([9, 30])
+    model.register_buffer("mask", torch.randn(6))
+    options = {"method": "fedavg", "engine": "compiled"}
+    fw.simulate(model, train, train, rounds=1, checkpoint=tmp_path, **options)
+    rebuilt = copy.deepcopy(model)
+    rebuilt.mask.normal_()
+    resumed = fw.simulate(rebuilt, train, train, rounds=2, checkpoint=tmp_path, **options)
+    assert_same_result(resumed, fw.simulate(model, train, train, rounds=2, **options))
+
+
+def test_cores_that_share_one_client_change_no_bit(monkeypatch):
+    monkeypatch.setattr("fedweave.engine.compiled.team._WORTH_SHARING", 0)
+    monkeypatch.setattr("fedweave.engine.compiled.assembly._SHARED_VALUES", 1)
+    layers = (
+        nn.Conv2d(2, 32, 3),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.Conv2d(32, 48, 3),
+        nn.Conv2d(48, 8, 3, 2),
+        nn.Dropout(),
+    )
+    images = image_model(*layers, nn.MaxPool2d(2), shape=(2, 16, 16)), clients([300], (2, 16, 16))
+    for model, train in (
+        images,
+        *((SEQUENCES[name](0.2), texts([300])) for name in ("lstm", "transformer with a class token")),
+    ):
+        assert_same_result(
+            *(fw.simulate(model, train, train, rounds=2, workers=count, engine="compiled") for count in (1, 3))
+        )
