@@ -106,7 +106,7 @@ class Builder:
     """Collects the instructions of one step, for passes of at most `capacity` rows.
 
     `prepare` and `finish` run once per batch, before and after all its passes. Layers choose their method for a `batch`
-    of the usual size, and never by `capacity`, so that a plan with more room gives the same result.
+    of the usual size.
     """
 
     def __init__(self, capacity: int, training: bool, batch: int) -> None:

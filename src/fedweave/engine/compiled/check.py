@@ -32,7 +32,7 @@ def require_agreement(plan: Plan, model: nn.Module) -> None:
 
 def errors_against_autograd(plan: Plan, model: nn.Module) -> tuple[float, float]:
     """The relative error of the output or statistics, and of the worst parameter's gradient, on one random batch."""
-    plan = plan.with_room(_ROWS) if plan.joins_rows and plan.capacity < _ROWS else plan
+    plan = plan.holding(_ROWS)
     rows, tape, arena, view = min(plan.capacity, _ROWS), Tape(), Arena(plan), plan.layout.view
     weights = (perturbed := view.read(model)).weights
     weights += 0.01 * torch.randn_like(weights)  # a layer that starts at zero would hide all before it

@@ -69,7 +69,7 @@ class Plan:
         self, graph: Graph, layout: Layout, training: bool, batch: int = MOST_ROWS, least_rows: int = 1
     ) -> None:
         """It suits a `batch` of that many rows best, and has room for `least_rows` in a pass."""
-        self.graph, self.layout, self._batch = graph, layout, batch
+        self.graph, self.layout, self._larger = graph, layout, dict[int, Plan]()
         graph, view, one_row = simplified(graph), layout.view, Builder(1, training, batch)
         _lower(one_row, graph, layout.parameters)
         # A pass's activations should stay in cache, unless reading the weights once more costs more than that.
@@ -87,8 +87,13 @@ class Plan:
         self.reuses_weights = any(builder.uses[slot.name] > 1 for slot in view.slots)
         self.prepare, self.finish = Program(builder.prepare), Program(builder.finish)
 
-    def with_room(self, rows: int) -> "Plan":
-        return Plan(self.graph, self.layout, self._builder.training, self._batch, rows)
+    def holding(self, rows: int) -> "Plan":
+        """This plan or, if such a batch must be one pass and does not fit, one for the next power of two."""
+        if rows <= self.capacity or not self.joins_rows:
+            return self
+        if (room := 1 << (rows - 1).bit_length()) not in self._larger:
+            self._larger.setdefault(room, Plan(self.graph, self.layout, self._builder.training, room))
+        return self._larger[room]
 
     @cached_property
     def forward(self) -> Program:

@@ -3,13 +3,13 @@
 import math
 
 import numpy as np
-import torch
 
 from fedweave.engine.compiled.assembly import Program, Region
 from fedweave.engine.compiled.plan import Plan
 from fedweave.engine.kernels.machine import FRAME
 from fedweave.engine.kernels.runner import Runner
 
+_CACHE_LINE = 64  # bytes
 _LONGEST = 64  # frames; Ctrl-C is noticed only between runs
 
 
@@ -68,7 +68,8 @@ class Arena:
     """One core's memory for a plan's activations."""
 
     def __init__(self, plan: Plan) -> None:
-        self._memory = torch.zeros(plan.arena_size, dtype=torch.float32).numpy()  # torch aligns it to a cache line
+        memory = np.zeros(plan.arena_size + _CACHE_LINE // 4, np.float32)  # pages that no pass reaches take no memory
+        self._memory = memory[-memory.ctypes.data % _CACHE_LINE // 4 :]
         self.address = self._memory.ctypes.data
 
     def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> np.ndarray:
@@ -76,3 +77,10 @@ class Arena:
         shape = index if isinstance(index, tuple) else (index.size,)
         rows = self._memory[region.start // 4 :][: count * math.prod(shape)].reshape(count, *shape)
         return rows if isinstance(index, tuple) else rows[:, index]
+
+
+class Arenas(dict[Plan, Arena]):
+    """Each is made when first needed."""
+
+    def __missing__(self, plan: Plan) -> Arena:
+        return self.setdefault(plan, Arena(plan))

@@ -40,15 +40,12 @@ def statistics_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _plain_attributes(model: nn.Module) -> list[Any]:
-    """Numbers, and tensors that are not parameters. BatchNorm counts batches, which the server never hears of."""
-    held = (item for module in model.modules() for item in (vars(module) | module._buffers).items())
-    return [
-        value
-        if isinstance(value, int | float)
-        else value.detach().to_dense().reshape(-1).view(torch.uint8).numpy().tobytes()
-        for name, value in held
-        if isinstance(value, int | float | Tensor) and name != "num_batches_tracked"
-    ]
+    """Numbers, counters and buffers. BatchNorm counts batches too, but the server never hears of that."""
+    held = [value for module in model.modules() for value in vars(module).values()]
+    tensors = [each for each in held if isinstance(each, Tensor) and not each.ndim and not each.requires_grad]
+    tensors += [buffer for name, buffer in model.named_buffers() if not name.endswith("num_batches_tracked")]
+    contents = (each.detach().to_dense().reshape(-1).view(torch.uint8).numpy().tobytes() for each in tensors)
+    return [*(value for value in held if isinstance(value, int | float)), *contents]
 
 
 def _record(model: nn.Module, rows: int, shape: tuple[int, ...], tokens: bool, first: Graph | None) -> Graph:

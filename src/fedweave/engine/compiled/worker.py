@@ -13,7 +13,7 @@ from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.compiled.assembly import Operand, Program, instruction
 from fedweave.engine.compiled.compile import Plans
 from fedweave.engine.compiled.plan import Plan
-from fedweave.engine.compiled.tape import Arena, Tape
+from fedweave.engine.compiled.tape import Arena, Arenas, Tape
 from fedweave.engine.job import Job
 from fedweave.engine.kernels import vectors
 from fedweave.engine.kernels.machine import Kernel, Register
@@ -68,8 +68,7 @@ class CompiledWorker(Worker):
 
     def _adopt(self, plans: Plans) -> None:
         self._plans, self._plan, self._test_plan = plans, plans.train, plans.test
-        self._arena = Arena(self._plan)
-        vars(self).pop("_test_arena", None)
+        self._arenas = Arenas()
 
     def _take_buffers(self, model: Snapshot) -> None:
         if model.buffers:
@@ -112,11 +111,8 @@ class CompiledWorker(Worker):
         return vector.data_ptr()
 
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
-        if self._plan.joins_rows and batch.size > self._plan.capacity:
-            self.settle()
-            self._plan = self._plan.with_room(max(batch.size, self._plan.capacity * 3 // 2))
-            self._arena = Arena(self._plan)
-        plan, add, arena = self._plan, self._tape.add, self._arena.address
+        plan, add = self._plan.holding(batch.size), self._tape.add
+        arena = self._arenas[plan].address
         source, target = self._addresses[weights], self._addresses[into]
         x, y, order = self._addresses_of(batch)
         if source == target and (batch.size > plan.capacity or plan.reuses_weights):
@@ -130,7 +126,7 @@ class CompiledWorker(Worker):
                 at, seed, scale = order + 8 * first, self._next_seed(), -lr / batch.size
                 add(plan.classify, arena, source, target, x, y, at, rows, seed, result, scale)
         else:
-            self._step_with_autograd(source, target, batch, x, order, lr)
+            self._step_with_autograd(plan, source, target, batch, x, order, lr)
         add(plan.finish, arena, source, target)
 
     def _addresses_of(self, batch: Batch) -> tuple[int, int, int]:
@@ -143,8 +139,10 @@ class CompiledWorker(Worker):
             self._order_addresses.append(self._queued_orders[-1].ctypes.data)
         return self._x, self._y, self._order_addresses[batch.epoch] + 8 * batch.first
 
-    def _step_with_autograd(self, source: int, target: int, batch: Batch, x: int, order: int, lr: float) -> None:
-        plan, tape, arena = self._plan, self._tape, self._arena
+    def _step_with_autograd(
+        self, plan: Plan, source: int, target: int, batch: Batch, x: int, order: int, lr: float
+    ) -> None:
+        tape, arena = self._tape, self._arenas[plan]
         passes = [(first, rows, self._next_seed()) for first, rows in _passes(batch.size, plan.capacity)]
 
         def forward(first: int, rows: int, seed: int) -> np.ndarray:
@@ -215,10 +213,10 @@ class CompiledWorker(Worker):
     def settle(self) -> None:
         self._tape.flush()
 
-    @cached_property
+    @property
     def _test_arena(self) -> Arena:
         assert self._test_plan
-        return Arena(self._test_plan)
+        return self._arenas[self._test_plan]
 
     def score(
         self, model: Snapshot, clients: Sequence[Rows], describe: Describe, seed: int, keep: bool = False

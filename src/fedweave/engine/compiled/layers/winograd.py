@@ -23,6 +23,7 @@ _WORTHWHILE = 0.8  # of the direct method's
 
 _BLOCK_FLOATS = 1 << 17  # the points of this many inputs and results stay in the second-level cache
 _LEAST_TILES = 24  # in a product, for each weight that it reads
+_MOST_BLOCKS = 32  # each has instructions of its own
 _GAP = 16  # keeps the points of a tile in different cache sets
 
 Tilings = tuple[Tiling, Tiling]
@@ -133,7 +134,9 @@ class Winograd(Convolution):
         builder, tiles = self.builder, len(self.x_places)
         fitting = _BLOCK_FLOATS // (tiles * self.points * (self.channels + self.filters))
         # Weights that outweigh the points are better read just once.
-        most = max(fitting, -(-max(_LEAST_TILES, min(self.channels, self.filters)) // tiles))
+        most = max(
+            fitting, -(-max(_LEAST_TILES, min(self.channels, self.filters)) // tiles), builder.capacity // _MOST_BLOCKS
+        )
 
         def room(purpose: str, channels: int) -> _Points:
             stride = min(most, builder.capacity) * tiles * channels + _GAP
