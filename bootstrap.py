@@ -1,4 +1,4 @@
-"""Sets fedweave up in .venv, with the CPU build of PyTorch, and then uses it.
+"""Sets fedweave up in .venv, with the CPU build of PyTorch where it can be had, and then uses it.
 
 python bootstrap.py run [OPTIONS]    fedweave run, or any other fedweave command
 python bootstrap.py test [OPTIONS]   the tests
@@ -15,7 +15,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-TORCH = "2.13.0"
+TORCH = "2.16.0"
 # uv does not read pip's settings. These it has too, and these make no difference to what is installed.
 UV_VARIABLES = {
     "index-url": "UV_INDEX_URL",
@@ -40,13 +40,10 @@ def environment_with_torch(environment: Path) -> Path:
         venv.create(environment, with_pip=True, symlinks=sys.platform != "win32")
     if _succeeds(python, "-m", "pip", "show", "torch"):
         return python
-    print("Installing PyTorch for the CPU...", flush=True)
-    if platform.system() != "Linux":  # where the default build has no CUDA
-        _pip_install(python, f"torch=={TORCH}")
-    elif not _succeeds(python, "-m", "pip", "install", COMPILING, f"torch=={TORCH}+cpu"):
-        # pip's own indexes lack the CPU build, but uv knows where PyTorch publishes it.
-        _pip_install(python, "uv")
-        _require(python, "-m", "uv", "pip", "install", "--python", python, "--torch-backend", "cpu", f"torch=={TORCH}")
+    print("Installing PyTorch...", flush=True)
+    # On Linux, PyPI's build brings gigabytes of CUDA. uv knows where the CPU build is, which a mirror may not reach.
+    if not _uv_install(python, "--torch-backend", "cpu", f"torch=={TORCH}", silent=True):
+        install(python, f"torch=={TORCH}")
     return python
 
 
@@ -57,8 +54,8 @@ def set_up(extras: str) -> Path:
     if not done.exists():
         python = environment_with_torch(environment)
         print("Installing fedweave...", flush=True)
-        if not _uv_install(python, "--editable", f"{ROOT}{extras}"):
-            _pip_install(python, "--editable", f"{ROOT}{extras}")
+        torch = _output(python, "-c", "from importlib.metadata import version; print(version('torch'))").strip()
+        install(python, f"torch=={torch}", "--editable", f"{ROOT}{extras}")
         done.touch()
     return python_in(environment)
 
@@ -77,18 +74,18 @@ def uv_variables(pip_config: str) -> dict[str, str] | None:
     return variables
 
 
-def _uv_install(python: Path, *arguments: str) -> bool:
+def install(python: Path, *arguments: str) -> None:
+    if not _uv_install(python, *arguments):
+        _require(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", COMPILING, *arguments)
+
+
+def _uv_install(python: Path, *arguments: str, silent: bool = False) -> bool:
     """Many times as fast as pip, from the same indexes. Returns whether it worked."""
     variables = uv_variables(_output(python, "-m", "pip", "config", "list"))
     if variables is None or not _succeeds(python, "-m", "pip", "install", "uv"):
         return False
-    torch = _output(python, "-c", "from importlib.metadata import version; print(version('torch'))").strip()
-    command = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python, COMPILING, f"torch=={torch}"]
-    return not subprocess.run([*command, *arguments], env=os.environ | variables).returncode
-
-
-def _pip_install(python: Path, *arguments: str) -> None:
-    _require(python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", COMPILING, *arguments)
+    command = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python, COMPILING, *arguments]
+    return not subprocess.run(command, env=os.environ | variables, capture_output=silent).returncode
 
 
 def _output(*command: str | Path) -> str:
@@ -121,6 +118,6 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit(f"fedweave needs Python 3.11 or later, and this is {platform.python_version()}")
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit(f"fedweave needs Python 3.14 or later, and this is {platform.python_version()}")
     sys.exit(main(sys.argv[1:]))

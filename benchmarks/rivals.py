@@ -1,6 +1,7 @@
-"""The rival simulators, which live in an environment of their own."""
+"""The rival simulators, which live in environments of their own."""
 
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,29 +9,38 @@ from pathlib import Path
 from measuring import output_of
 
 ROOT = Path(__file__).resolve().parent.parent
-MODES = {"pfl": ("processes", "single"), "blazefl": ("threads", "processes", "single")}
+FREE = "free-threaded"
+"""BlazeFL's threads, on the Python that it recommends."""
+MODES = {"pfl": ("processes", "single"), "blazefl": ("threads", FREE, "processes", "single")}
 SLOW_MODES = {("blazefl", "processes")}  # it starts a new pool for every round, and is slower than its threads
+CANNOT_RUN = {("lora", FREE)}  # safetensors, which peft needs, has no build for it
 
 _BOOTSTRAP = runpy.run_path(str(ROOT / "bootstrap.py"))
-_ENVIRONMENT = ROOT / ".rivals"
+_USUAL, _FREE = ROOT / ".rivals" / "usual", ROOT / ".rivals" / FREE
+_FOR_ALL = "blazefl==3.0.0", "numpy", "tqdm", "psutil"
+_FOR_LORA = "peft", "transformers"
+_FOR_PFL = "dp-accounting<0.7", "multiprocess", "prv-accountant"
+_FOR_FLSIM = "hydra-core<1.4", "pandas", "scikit-learn", "tensorboard", "opt_einsum"
 
 
-def interpreter(rival: str) -> Path | None:
-    """A Python that has the rival: the rivals' own, or else this one."""
-    for python in (_BOOTSTRAP["python_in"](_ENVIRONMENT), Path(sys.executable)):
-        if python.exists() and not subprocess.run([python, "-c", f"import {rival}"], capture_output=True).returncode:
-            return python
-    return None
+def interpreter(rival: str, mode: str = "") -> Path | None:
+    """The Python that has the rival, for that mode."""
+    python = _BOOTSTRAP["python_in"](_FREE if mode == FREE else _USUAL)
+    works = python.exists() and not subprocess.run([python, "-c", f"import {rival}"], capture_output=True).returncode
+    return python if works else None
 
 
 def install() -> None:
-    python = _BOOTSTRAP["environment_with_torch"](_ENVIRONMENT)
-    output_of(python, "-m", "pip", "install", "pfl==0.6.0", "numpy", "tqdm", "psutil", "peft", "transformers")
-    output_of(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", "blazefl==3.0.0")
-    output_of(python, "-m", "pip", "install", "hydra-core<1.4", "pandas", "scikit-learn", "tensorboard", "opt_einsum")
-    output_of(python, "-m", "pip", "install", "--no-deps", "flsim==0.1.0", "opacus")
-    if sys.version_info < (3, 14):  # BlazeFL's annotations need two edits, which change no behaviour
-        [package] = _ENVIRONMENT.glob("**/site-packages/blazefl")
-        for name in ("core/utils.py", "reproducibility/snapshot.py"):
-            source, future = (package / name).read_text(), "from __future__ import annotations\n"
-            (package / name).write_text(future + source.removeprefix(future).replace("[T](", "("))
+    python = _environment(_USUAL, sys.executable, *_FOR_LORA, *_FOR_PFL, *_FOR_FLSIM)
+    # Their own requirements name older versions of Python and of libraries, but they run.
+    pinned = "pfl==0.6.0", "flsim==0.1.0", "opacus"
+    output_of(python, "-m", "pip", "install", "--no-deps", "--ignore-requires-python", *pinned)
+    if free := shutil.which("python{}.{}t".format(*sys.version_info)):
+        _environment(_FREE, free)
+
+
+def _environment(folder: Path, base: str, *packages: str) -> Path:
+    output_of(base, "-m", "venv", folder)
+    python = _BOOTSTRAP["environment_with_torch"](folder)
+    _BOOTSTRAP["install"](python, *_FOR_ALL, *packages)
+    return python

@@ -61,13 +61,15 @@ class Timings:
 
 def show(workloads: list[str], repeats: int, cores: int, rounds: int, all_modes: bool) -> None:
     scripts = {"floor": "floor", "fedweave": "on_fedweave", "plain loop": "plain_loop"}
-    runners, theirs = {name: Runner(sys.executable, script) for name, script in scripts.items()}, []
+    runners, theirs = {(name, ""): Runner(sys.executable, script) for name, script in scripts.items()}, []
     for rival, modes in rivals.MODES.items():
-        if python := rivals.interpreter(rival):
-            runners[rival] = Runner(python, f"on_{rival}")
-            theirs += [(rival, mode) for mode in modes if all_modes or (rival, mode) not in rivals.SLOW_MODES]
-        else:
-            print(f"{rival} is not installed; --install-rivals installs it\n")
+        for mode in (mode for mode in modes if all_modes or (rival, mode) not in rivals.SLOW_MODES):
+            if (key := _runner_of((rival, mode))) not in runners and (python := rivals.interpreter(*key)):
+                runners[key] = Runner(python, f"on_{rival}")
+            if key in runners:
+                theirs.append((rival, mode))
+            else:
+                print(f"{rival}, {mode} is not installed; see --install-rivals\n")
     with ExitStack() as stack:
         for runner in runners.values():
             stack.enter_context(closing(runner))
@@ -76,16 +78,21 @@ def show(workloads: list[str], repeats: int, cores: int, rounds: int, all_modes:
     _print_checks(table)
 
 
+def _runner_of(system: System) -> System:
+    return system if system[1] == rivals.FREE else (system[0], "")
+
+
 def _time(
-    workload: str, runners: dict[str, Runner], theirs: list[System], repeats: int, rounds: int, cores: int
+    workload: str, runners: dict[System, Runner], theirs: list[System], repeats: int, rounds: int, cores: int
 ) -> Timings:
     rules = [("fedweave", rule) for rule in _RULES if workload in _WITH_RULES]
+    theirs = [system for system in theirs if (workload, system[1]) not in rivals.CANNOT_RUN]
     systems, runs, failed = [_FLOOR, _OURS, *rules, _PLAIN, *theirs], defaultdict(list), set()
     # The floor goes first, and so prepares the data. Systems take turns, so that a busy moment is not one's alone.
     for system in systems + systems[1:] * (repeats - 1):
         if system not in failed:
             try:
-                runs[system].append(figures := runners[system[0]](workload, rounds, cores, system[1]))
+                runs[system].append(figures := runners[_runner_of(system)](workload, rounds, cores, system[1]))
                 _log(workload, system, _raw(figures))
             except Failed as error:
                 failed.add(system)
@@ -102,7 +109,7 @@ def _medians(runs: list[Figures]) -> Figures:
 
 
 def _log(workload: str, system: System, text: str) -> None:
-    print(f"{workload:15}{_title(system):20}{text}", file=sys.stderr, flush=True)
+    print(f"{workload:15}{_title(system):24}{text}", file=sys.stderr, flush=True)
 
 
 def _title(system: System) -> str:
