@@ -1,5 +1,6 @@
 """One of pfl's processes. Data is held in memory, and pfl exchanges only the parameters that train."""
 
+import asyncio
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class AfterRound(TrainingProcessCallback):
 
 def train(name: str, rounds: int) -> None:
     np.random.seed(0)
+    asyncio.set_event_loop(asyncio.new_event_loop())  # pfl expects one, as Python made before 3.14
     work = workloads.load(name)
     net, rounds = work.model(), work.rounds(rounds)
     order = itertools.cycle([i for round_ in range(rounds) for i in work.cohort_of(round_)])
