@@ -118,6 +118,6 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 14):  # noqa: UP036
+    if sys.version_info < (3, 14):
         sys.exit(f"fedweave needs Python 3.14 or later, and this is {platform.python_version()}")
     sys.exit(main(sys.argv[1:]))

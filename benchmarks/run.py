@@ -41,7 +41,11 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--cores", type=int, default=2)
     parser.add_argument("--avx2", action="store_true", help="hold every system to AVX2")
     parser.add_argument("--all-modes", action="store_true", help="also time BlazeFL's slow mode, `processes`")
-    parser.add_argument("--install-rivals", action="store_true", help="put pfl, BlazeFL and FLSim in .rivals first, and BlazeFL also on python3.14t if that is on the PATH")
+    parser.add_argument(
+        "--install-rivals",
+        action="store_true",
+        help="put pfl, BlazeFL and FLSim in .rivals first, and BlazeFL also on python3.14t if that is on the PATH",
+    )
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), metavar="DIR")
     parser.add_argument("--cifar", type=Path, metavar="NPZ", help="x (N, 32, 32, 3) and y. Default: random pixels")
     parser.add_argument("--pacs", type=Path, metavar="NPZ", help="x (N, 64, 64, 3), y and domain. Default: the same")

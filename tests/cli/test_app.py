@@ -76,7 +76,7 @@ def test_a_run_is_never_overwritten():
         ("--client writer", "data.client does not apply"),
         ("--rounds 0", "rounds should be greater than or equal to 1"),
         ("--set partition.clients=5000", "5,000 clients"),
-        ("--model lstm --set engine=compiled", "cannot take the compiled path"),
+        ("--method fedsr --set engine=compiled", "cannot take the compiled path"),
         ("missing.toml", "no such experiment file"),
     ],
 )

@@ -128,7 +128,6 @@ def unusual(function):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (unusual(lambda m, x: m.a(x.sin()).cos().exp()), "3 calls that have no kernel: sin, cos, exp"),
         (
             nn.Sequential(unusual(lambda m, x: m.a(F.normalize(x, dim=0)))),
             "normalize, which has no kernel, .* in Forward '0'",
@@ -150,6 +149,13 @@ def test_what_the_kernels_cannot_reproduce_takes_the_general_path(model, reason)
     assert_close(flat(result.model), plain_fedavg(model, train, 2))
     with pytest.raises(ValueError, match="cannot take the compiled path"):
         fw.simulate(model, train, engine="compiled")
+
+
+def test_a_layer_with_no_kernel_is_left_to_torch_only_where_the_others_outweigh_it():
+    small, large = (nn.Sequential(nn.Linear(6, n), nn.PReLU(), nn.Linear(n, n), nn.Linear(n, 3)) for n in (8, 800))
+    found = [fw.simulate(model, clients([12]), rounds=1).engine for model in (small, large)]
+    assert found[0] == ("general", "too much of it has no kernel: prelu")
+    assert found[1] == ("compiled", "every layer but prelu has a kernel, and the result matches autograd")
 
 
 def test_a_gradient_that_the_recording_cannot_see_is_caught_by_the_check():

@@ -136,7 +136,7 @@ def test_many_filters_on_few_pixels():
     ],
     ids=["prelu", "transposed", "upsample", "instance", "max", "in place", "pad"],
 )
-def test_one_unusual_layer_keeps_the_compiled_path(layer):
+def test_unusual_layers_among_kernels(layer):
     model = image_model(nn.Conv2d(2, 4, 3), layer, nn.Tanh(), shape=(2, 6, 5))
     assert_trains_as_torch_does(model, clients([3, 70], (2, 6, 5)))
 

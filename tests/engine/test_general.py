@@ -15,7 +15,7 @@ from fedweave.engine.general.team import GeneralTeam
 from fedweave.runtimes.settings import RunSettings
 from fedweave.runtimes.setup import Setup
 from fedweave.runtimes.simulator import Simulation
-from support import Noisy, clients, flat, mlp, python
+from support import Forward, Noisy, assert_close, clients, flat, full_batch, mlp, plain_fedavg, python
 
 
 class Enough(Exception):
@@ -189,3 +189,18 @@ def test_answers_briefs_and_personal_models_do_not_depend_on_the_process(name, m
         in_child = fw.simulate(model, train, train, method=name, rounds=3, workers=1)
     assert torch.equal(flat(in_child.model), flat(alone.model))
     assert in_child.history.drop("seconds").equals(alone.history.drop("seconds"))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+def test_layers_that_are_handed_to_onednn_train_as_in_a_plain_loop(monkeypatch):
+    def layers(model, x):
+        hidden = torch.addmm(model.shift, model.first(x).relu_(), model.turned)
+        return model.last(hidden.unflatten(1, (2, 5))).sum(1)
+
+    monkeypatch.setattr("fedweave.engine.general.onednn._least_weights", lambda: 1)
+    own = {"shift": nn.Parameter(torch.randn(10)), "turned": nn.Parameter(torch.randn(8, 10))}
+    model, train = Forward(layers, first=nn.Linear(6, 8), last=nn.Linear(5, 3, bias=False), **own), clients([5, 40])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = fw.simulate(model, train, train, method=full_batch(epochs=2), rounds=1, workers=1, engine="general")
+    assert any("_linear_pointwise" in event.name for event in profile.events())
+    assert_close(flat(found.model), plain_fedavg(model, train, steps=2))

@@ -35,13 +35,6 @@ def test_it_trains_as_in_a_plain_loop(build):
     assert_close(flat(found.model), plain_fedavg(model, train, 3, 3))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
-def test_torchscript():
-    model, train = mlp(nn.BatchNorm1d(16)), clients([9, 30])
-    found = fw.simulate(torch.jit.script(model), train, train, method=full_batch(epochs=3), rounds=3, workers=1)
-    assert_close(flat(found.model), plain_fedavg(model, train, 3, 3))
-
-
 def test_hooks_on_parameters_run():
     model = mlp()
     model[0].weight.register_hook(torch.zeros_like)

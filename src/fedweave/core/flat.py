@@ -110,11 +110,7 @@ def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
     memo = {id(value): value.detach().clone() for value in held if isinstance(value, Tensor) and not value.is_leaf}
     if share_frozen:
         memo |= {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
-    copied = copy.deepcopy(model, memo)
-    for parameter in copied.parameters():
-        if not parameter.is_leaf:  # TorchScript's copies stay linked to the originals
-            parameter.detach_().requires_grad_()
-    return copied
+    return copy.deepcopy(model, memo)
 
 
 def _check(model: nn.Module) -> None:

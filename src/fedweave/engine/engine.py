@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from fedweave.core.cores import Item, TreeSum, Value, use_cores
+from fedweave.core.cores import Assist, Item, TreeSum, Value, use_cores
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.randomness import derive
@@ -43,6 +43,10 @@ class Sitting(NamedTuple):
 
 class Team(Protocol):
     """One path's workers, each on a lane."""
+
+    assist: Assist | None
+    chunks: int
+    """How many a cohort is cut into at least, if it has the clients."""
 
     def ready(self, lane: int) -> bool: ...
 
@@ -135,7 +139,7 @@ class Engine:
         if path == "general":
             return GeneralTeam(job), Choice("general", "it was asked for")
         try:
-            return CompiledTeam(job), Choice("compiled", "every layer has a kernel, and the result matches autograd")
+            return (team := CompiledTeam(job, path == "compiled")), Choice("compiled", team.reason)
         except Unsupported as reason:
             if path == "compiled":
                 raise ValueError(f"this model cannot take the compiled path: {reason}") from reason
@@ -143,7 +147,7 @@ class Engine:
 
     def _cut(self, sizes: np.ndarray, scores: bool) -> tuple[np.ndarray, list[slice]]:
         """The order in which to train or score clients of these sizes, and that order's chunks."""
-        return cut(sizes, self._least_chunks)
+        return cut(sizes, self._least_chunks if scores else max(self._least_chunks, self._team.chunks))
 
     def _load(self, clients: Clients, indices: list[int]) -> np.ndarray:
         """Their sizes."""
@@ -164,6 +168,6 @@ class Engine:
 
     def _on_cores(self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
         with use_cores() as cores:
-            values = cores.map(work, items, self._team.ready)
+            values = cores.map(work, items, self._team.ready, self._team.assist)
         self._team.rest()
         return values

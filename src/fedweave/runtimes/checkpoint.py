@@ -201,7 +201,7 @@ def weights_fingerprint(job: Job) -> str:
 
 def model_fingerprint(job: Job) -> str:
     """Of the layers and the frozen weights. The others come from the checkpoint, so they may start anywhere."""
-    modules = [each for each in job.model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+    modules = job.model.modules()
     layers = re.sub("0x[0-9a-f]+", "", repr([(type(module).__name__, module.extra_repr()) for module in modules]))
     digest = xxhash.xxh3_128(layers.encode())
     for name, parameter in job.model.named_parameters():

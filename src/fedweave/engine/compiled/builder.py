@@ -25,10 +25,9 @@ from fedweave.engine.compiled.assembly import (
     table,
 )
 from fedweave.engine.kernels import vectors
+from fedweave.engine.kernels.ir import CACHE_LINE
 from fedweave.engine.kernels.machine import Kernel, Register
 from fedweave.engine.kernels.moves import move_kernel
-
-_CACHE_LINE = 16  # in floats
 
 
 class Unsupported(Exception):
@@ -150,7 +149,7 @@ class Builder:
     def scratch(self, size: int) -> Region:
         """A region of the arena that is all zeros until something writes to it."""
         region = Region(Register.ARENA, 4 * self.arena_size, size)
-        self.arena_size += -(-size // _CACHE_LINE) * _CACHE_LINE
+        self.arena_size += -(-size // CACHE_LINE) * CACHE_LINE
         return region
 
     def temporary(self, purpose: str, size: int) -> Region:

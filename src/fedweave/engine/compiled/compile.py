@@ -10,14 +10,10 @@ from fedweave.core.flat import copy_model
 from fedweave.core.randomness import borrowed_globals
 from fedweave.engine.compiled.builder import Unsupported, require
 from fedweave.engine.compiled.check import require_agreement
-from fedweave.engine.compiled.graph import Graph
-from fedweave.engine.compiled.layers.foreign import foreign
-from fedweave.engine.compiled.plan import MOST_ROWS, Layout, Plan
+from fedweave.engine.compiled.plan import USUAL_ROWS, Layout, Plan
 from fedweave.engine.compiled.trace import statistics_of, trace
 from fedweave.engine.job import Job
 from fedweave.engine.rows import DriftingRows, TensorRows
-
-_MOST_FOREIGN_SHARE = 1 / 3  # of the calls; torch's share the GIL, so with more the general path's processes win
 
 
 class Plans:
@@ -64,8 +60,7 @@ def _require_plain(job: Job, x: Tensor) -> None:
     runs_model = local.runs_model or any(map(local.defines, ("objective", "answer")))
     require(not runs_model, f"the local program {local.title} runs the model itself")
     require(not any(job.gradient_hooks), "its parameters have hooks")
-    scripted = (isinstance(part, torch.jit.ScriptModule) or hasattr(part, "_orig_mod") for part in job.model.modules())
-    require(not any(scripted), "it is TorchScript, or has been through torch.compile")
+    require(not any(hasattr(part, "_orig_mod") for part in job.model.modules()), "it has been through torch.compile")
 
 
 def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
@@ -73,23 +68,15 @@ def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
     for module in model.modules() if job.freezes_buffers else ():
         module.training &= not getattr(module, "track_running_stats", False)
     graph = trace(model, tuple(x.shape[1:]), x.dtype == torch.int64)
-    _require_mostly_known(graph)
     batch = getattr(job.pipeline.local, "batch_size", None) if training else None
-    batch = batch if isinstance(batch, int) else MOST_ROWS
+    batch = batch if isinstance(batch, int) else USUAL_ROWS
     # Any other loss needs the whole batch's outputs, and earlier passes would have to run again.
-    least_rows = min(batch, MOST_ROWS) if training and not job.classifies else 1
+    least_rows = min(batch, USUAL_ROWS) if training and not job.classifies else 1
     plan = Plan(graph, Layout.of(model, job.view), training, batch, least_rows)
     require_agreement(plan, model)
     if plan.token_limits is not None:
         _require_known_tokens(job, plan.token_limits)
     return plan
-
-
-def _require_mostly_known(graph: Graph) -> None:
-    calls = [graph.calls[at] for at in graph.needed()]
-    names = [call.arguments[0].__name__ for call in calls if call.layer is foreign]
-    reason = f"it makes {len(names)} calls that have no kernel: {', '.join(dict.fromkeys(names))}"
-    require(len(names) <= _MOST_FOREIGN_SHARE * (len(calls) - len(names)), reason)
 
 
 def _require_known_tokens(job: Job, limits: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fedweave.engine.compiled.layers.elementwise import relu
+from fedweave.engine.compiled.layers.foreign import foreign
 from fedweave.engine.compiled.layers.normalisation import batch_norm, group_norm
 from fedweave.engine.compiled.layers.pooling import max_pool1d, max_pool2d
 from fedweave.engine.compiled.layers.registry import Layer
@@ -63,6 +64,10 @@ class Graph(NamedTuple):
         for at in reversed(range(len(self.calls))):
             needed.update(self.calls[at].inputs() if at in needed else ())
         return sorted(needed - {-1})
+
+    def foreign_calls(self) -> list[str]:
+        """The names of those that are left to torch."""
+        return [self.calls[at].arguments[0].__name__ for at in self.needed() if self.calls[at].layer is foreign]
 
 
 def simplified(graph: Graph) -> Graph:

@@ -21,7 +21,9 @@ from fedweave.engine.kernels.machine import Register
 from fedweave.engine.kernels.softmax import cross_entropy
 from fedweave.engine.kernels.tokens import MOST_TOKENS, read_tokens
 
-MOST_ROWS = 64
+USUAL_ROWS = 64
+"""In a batch whose size the local program does not name."""
+_MOST_ROWS = 256
 _PASS_FLOATS = 1 << 19
 
 
@@ -66,7 +68,7 @@ class Plan:
     """
 
     def __init__(
-        self, graph: Graph, layout: Layout, training: bool, batch: int = MOST_ROWS, least_rows: int = 1
+        self, graph: Graph, layout: Layout, training: bool, batch: int = USUAL_ROWS, least_rows: int = 1
     ) -> None:
         """It suits a `batch` of that many rows best, and has room for `least_rows` in a pass."""
         self.graph, self.layout, self._larger = graph, layout, dict[int, Plan]()
@@ -75,7 +77,7 @@ class Plan:
         # A pass's activations should stay in cache, unless reading the weights once more costs more than that.
         fitting = max(max(_PASS_FLOATS, 2 * view.size) // one_row.row_size, one_row.least_rows)
         self.joins_rows = one_row.joins_rows
-        self.capacity = max(batch if self.joins_rows else min(fitting, batch, MOST_ROWS), least_rows)
+        self.capacity = max(batch if self.joins_rows else min(fitting, batch, _MOST_ROWS), least_rows)
         self._builder = builder = Builder(self.capacity, training, batch)
         self.output, self.output_step, self.output_shape = _lower(builder, graph, layout.parameters)
         self.arena_size, self.token_limits = builder.arena_size, builder.token_limits

@@ -6,10 +6,10 @@ import numpy as np
 
 from fedweave.engine.compiled.assembly import Program, Region
 from fedweave.engine.compiled.plan import Plan
+from fedweave.engine.kernels.ir import CACHE_LINE
 from fedweave.engine.kernels.machine import FRAME
 from fedweave.engine.kernels.runner import Runner
 
-_CACHE_LINE = 64  # bytes
 _LONGEST = 64  # frames; Ctrl-C is noticed only between runs
 
 
@@ -45,12 +45,12 @@ class Tape:
     ) -> None:
         frame = arena, weights, into, inputs, labels, order, rows, seed, result, scale, other_scale, self.statistics
         for part in program.parts:
-            if isinstance(part, int):
+            if type(part) is int:
                 self._programs.append(program)
                 self._frames.append(FRAME.pack(part, *frame))
             else:
                 self.flush()
-                part((0, *frame))
+                part((0, *frame))  # type: ignore[operator]
         if self.eager or len(self._frames) >= _LONGEST:
             self.flush()
 
@@ -68,8 +68,8 @@ class Arena:
     """One core's memory for a plan's activations."""
 
     def __init__(self, plan: Plan) -> None:
-        memory = np.zeros(plan.arena_size + _CACHE_LINE // 4, np.float32)  # pages that no pass reaches take no memory
-        self._memory = memory[-memory.ctypes.data % _CACHE_LINE // 4 :]
+        memory = np.zeros(plan.arena_size + CACHE_LINE, np.float32)  # pages that no pass reaches take no memory
+        self._memory = memory[-memory.ctypes.data // 4 % CACHE_LINE :]
         self.address = self._memory.ctypes.data
 
     def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> np.ndarray:

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from fedweave.core.cores import Assist
+from fedweave.engine.chunks import CHUNKS
+from fedweave.engine.compiled.builder import require
 from fedweave.engine.compiled.compile import Plans
 from fedweave.engine.compiled.worker import CompiledWorker
 from fedweave.engine.job import Job
@@ -12,14 +15,29 @@ from fedweave.engine.worker import Trainer
 Result = TypeVar("Result")
 
 _WORTH_SHARING = 50_000_000  # multiplications in a pass, which take about a millisecond
+# A chunk costs a sum of the weights and some Python. Where a row costs many times that, there are enough for 64 cores.
+_MANY_CHUNKS, _HEAVY, _CHUNK_COST = 128, 20, 100_000
+# Calls that are left to torch share the GIL, which the general path's processes do not. Each must be outweighed by this
+# many of the others, of which each takes torch as long as that many multiplications.
+_FOREIGN_COST, _CALL_COST = 12, 2_000_000
 
 
 class CompiledTeam:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, is_forced: bool) -> None:
+        """Raises `Unsupported`, with the reason, where the job must take the general path, or is faster there."""
         self._job, self._plans = job, Plans(job)
+        plan = self._plans.train
+        others = plan.graph.foreign_calls()
+        saved = len(plan.graph.needed()) + plan.multiplications / _CALL_COST
+        names = ", ".join(dict.fromkeys(others))
+        require(is_forced or _FOREIGN_COST * len(others) <= saved, f"too much of it has no kernel: {names}")
+        self.reason = f"every layer{f' but {names}' * bool(others)} has a kernel, and the result matches autograd"
         self._workers: dict[int, CompiledWorker] = {}
         self._runners: dict[int, Runner] = {}
-        self.assist = self._assist if self._plans.train.multiplications >= _WORTH_SHARING else None
+        self.assist: Assist | None = self._assist if plan.multiplications >= _WORTH_SHARING else None
+
+        per_row = plan.multiplications / plan.capacity
+        self.chunks = _MANY_CHUNKS if per_row > _HEAVY * (job.view.size + _CHUNK_COST) else CHUNKS
 
     def ready(self, lane: int) -> bool:
         return True

@@ -119,7 +119,8 @@ class CompiledWorker(Worker):
             # An early update would change weights that the rest of the batch has yet to read.
             source = self._steady.data_ptr()
             add(_vector_program(vectors.scale), weights=target, into=source, rows=self.job.view.size, scale=1.0)
-        add(plan.prepare, arena, source)
+        if plan.prepare.parts:
+            add(plan.prepare, arena, source)
         if self.job.classifies:
             result = self._measures_at if self.counts else self._uncounted.ctypes.data
             for first, rows in _passes(batch.size, plan.capacity):
@@ -127,16 +128,17 @@ class CompiledWorker(Worker):
                 add(plan.classify, arena, source, target, x, y, at, rows, seed, result, scale)
         else:
             self._step_with_autograd(plan, source, target, batch, x, order, lr)
-        add(plan.finish, arena, source, target)
+        if plan.finish.parts:
+            add(plan.finish, arena, source, target)
 
     def _addresses_of(self, batch: Batch) -> tuple[int, int, int]:
         """Of the inputs, the labels, and the batch's places in them."""
         if self.augmenter:
             rows, places = self.locate(batch)
             return *_addresses(rows), places.ctypes.data
-        while len(self._order_addresses) < len(self.orders):
-            self._queued_orders.append(self.orders[len(self._order_addresses)])
-            self._order_addresses.append(self._queued_orders[-1].ctypes.data)
+        while len(self._order_addresses) <= batch.epoch:
+            self._queued_orders.append(order := self.orders[len(self._order_addresses)])
+            self._order_addresses.append(order.ctypes.data)
         return self._x, self._y, self._order_addresses[batch.epoch] + 8 * batch.first
 
     def _step_with_autograd(

@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
+from fedweave.core.cores import Assist
+from fedweave.engine.chunks import CHUNKS
 from fedweave.engine.general.child import Child, ChildFailed
 from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
@@ -21,6 +23,9 @@ _PATIENCE_SECONDS = 0.25  # a job that is done by then would end before any chil
 
 class GeneralTeam:
     """Results do not depend on who does the work, so nothing waits for a child, and a lost one costs only time."""
+
+    assist: Assist | None = None
+    chunks = CHUNKS
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -15,6 +15,7 @@ from fedweave.core.flat import HOST, Snapshot, copy_model
 from fedweave.core.messages import Answer, Report, Task
 from fedweave.core.randomness import borrowed_globals, derive, seed_globals
 from fedweave.core.workspace import Batch, Vector
+from fedweave.engine.general.onednn import fast_products
 from fedweave.engine.job import Job
 from fedweave.engine.rows import Rows
 from fedweave.engine.scoring import Describe, Piece, Scores, score_clients
@@ -37,6 +38,7 @@ class GeneralWorker(Worker):
         self._loaded: list[Tensor] = []
         self._reached = [True] * len(self._parameters)
         self._channels_last = job.device == HOST and _takes_channels_last(job)
+        self._products = fast_products(self._model)
         self._training: bool | None = None
         frozen = [each._buffers for each in self._model.modules() if job.freezes_buffers]
         self._first_buffers = [(own, deepcopy(own)) for own in frozen if own]
@@ -122,7 +124,7 @@ class GeneralWorker(Worker):
     def step(self, weights: Vector, batch: Batch, lr: float, into: Vector) -> None:
         x, y = self.take(batch)
         self._load(weights)
-        with torch.enable_grad(), _SingleValueNorm() if len(y) == 1 else nullcontext():
+        with torch.enable_grad(), self._products(), _SingleValueNorm() if len(y) == 1 else nullcontext():
             loss = self.job.pipeline.local.objective(self, self._model, self._laid_out(x), y)
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True)
         self._reclaim(weights)
@@ -184,7 +186,7 @@ class GeneralWorker(Worker):
     def _predict(self, pieces: list[Piece]) -> list[tuple[Any, Tensor]]:
         inputs, targets = zip(*(piece.rows.take(piece.chosen) for piece in pieces), strict=True)
         x = torch.cat(inputs) if len(inputs) > 1 else inputs[0]
-        with _SingleValueNorm() if sum(map(len, targets)) == 1 else nullcontext():
+        with self._products(), _SingleValueNorm() if sum(map(len, targets)) == 1 else nullcontext():
             output = forward(self._model, self._laid_out(x))
         outputs = output.split([len(target) for target in targets]) if len(inputs) > 1 else [output]
         return list(zip(outputs, targets, strict=True))

@@ -6,7 +6,7 @@ lowers these portable operations to AVX-512, AVX2 or NEON.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import binding, ir
 from numba import config
@@ -26,6 +26,8 @@ INT32, WORD = ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 INT_VECTOR = ir.VectorType(INT32, LANES)
 ZERO = ir.Constant(VECTOR, None)
+CACHE_LINE = 16
+"""In floats."""
 _ALIGNMENT = 4
 
 
@@ -48,26 +50,55 @@ def constant(value: float) -> Value:
     return ir.Constant(VECTOR, [float(value)] * LANES)
 
 
-def first_lanes(builder: Builder, count: Value) -> Value:
-    """A mask of the first `count` lanes."""
+class Mask(NamedTuple):
+    """A vector's first lanes."""
+
+    length: Value
+    lanes: Value
+
+
+def first_lanes(builder: Builder, count: Value) -> Mask:
     capped = builder.trunc(call(builder, "llvm.smin.i64", WORD, count, WORD(LANES)), INT32)
-    return builder.icmp_signed("<", ir.Constant(INT_VECTOR, list(range(LANES))), splat(builder, capped))
+    return Mask(capped, builder.icmp_signed("<", ir.Constant(INT_VECTOR, list(range(LANES))), splat(builder, capped)))
 
 
-def load(builder: Builder, pointer: Value, at: Value, mask: Value = None) -> Value:
+def load(builder: Builder, pointer: Value, at: Value, mask: Mask | None = None) -> Value:
     """A vector from memory. Lanes outside `mask` are zero, and their memory is not touched."""
     address = builder.bitcast(builder.gep(pointer, [at]), VECTOR.as_pointer())
     if mask is None:
         return builder.load(address, align=_ALIGNMENT)
-    return call(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, address, INT32(_ALIGNMENT), mask, ZERO)
+    return call(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, address, INT32(_ALIGNMENT), mask.lanes, ZERO)
 
 
-def store(builder: Builder, pointer: Value, at: Value, value: Value, mask: Value = None) -> None:
-    address = builder.bitcast(builder.gep(pointer, [at]), VECTOR.as_pointer())
+def store(builder: Builder, pointer: Value, at: Value, value: Value, mask: Mask | None = None) -> None:
+    """A `mask` must have at least one lane."""
+    address = builder.bitcast(builder.gep(pointer, [at]), value.type.as_pointer())
     if mask is None:
         builder.store(value, address, align=_ALIGNMENT)
+    elif LANES == 16:
+        call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, address, INT32(_ALIGNMENT), mask.lanes)
     else:
-        call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, address, INT32(_ALIGNMENT), mask)
+        _store_in_pieces(builder, pointer, at, value, mask.length)
+
+
+def _store_in_pieces(builder: Builder, pointer: Value, at: Value, value: Value, length: Value) -> None:
+    """AVX2's masked store takes AMD's processors about twenty cycles, and NEON has none."""
+    done = builder.append_basic_block()
+    switch = builder.switch(length, done)
+    for count in range(1, LANES + 1):
+        switch.add_case(INT32(count), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        size = 1 << (count.bit_length() - 1)
+        for first in dict.fromkeys((0, count - size)):  # two that overlap cover any length
+            lanes = ir.Constant(ir.VectorType(INT32, size), list(range(first, first + size)))
+            store(builder, pointer, builder.add(at, WORD(first)), builder.shuffle_vector(value, value, lanes))
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def prefetch(builder: Builder, pointer: Value, at: Value) -> None:
+    """Any address will do, since it is never read."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(pointer, [at]), INT32(0), INT32(3), INT32(1))
 
 
 def element(builder: Builder, pointer: Value, at: Value) -> Value:
@@ -90,7 +121,7 @@ def variables(builder: Builder, rows: int, columns: int) -> list[list[Value]]:
     return [[cgutils.alloca_once_value(builder, ZERO) for _ in range(columns)] for _ in range(rows)]
 
 
-def tile_columns(builder: Builder, vectors: int, width: Value = None) -> list[tuple[Value, Value]]:
+def tile_columns(builder: Builder, vectors: int, width: Value = None) -> list[tuple[Value, Mask | None]]:
     """The offset and mask of each vector in a tile's row. Given a `width`, the last vector stops there."""
     last = None if width is None else first_lanes(builder, builder.sub(width, WORD((vectors - 1) * LANES)))
     return [(WORD(j * LANES), last if j == vectors - 1 else None) for j in range(vectors)]

@@ -108,12 +108,12 @@ def in_first(_: Any, count: Any, x: Any, otherwise: Any) -> Any:
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: list[Value]) -> Value:
         rest = ir.splat(builder, context.cast(builder, arguments[2], otherwise, types.float32))
-        return builder.select(ir.first_lanes(builder, arguments[0]), arguments[1], rest)
+        return builder.select(ir.first_lanes(builder, arguments[0]).lanes, arguments[1], rest)
 
     return _lanes(types.int64, x, otherwise), emit
 
 
-def _whole_or_masked(builder: Builder, count: Value, access: Callable[[Value], None]) -> None:
+def _whole_or_masked(builder: Builder, count: Value, access: Callable[[ir.Mask | None], None]) -> None:
     with builder.if_else(builder.icmp_signed(">=", count, ir.WORD(LANES)), likely=True) as (whole, part):
         with whole:
             access(None)

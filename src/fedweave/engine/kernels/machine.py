@@ -56,7 +56,7 @@ class Register(IntEnum):
 FRAME = struct.Struct("10q2dq")
 """The registers before `SHARE`."""
 MOST_ARGUMENTS = 20
-SPARE_FLOATS = 1 << 14
+SPARE_FLOATS = 1 << 16
 
 # Numba's cache notices a change in a function's own file, but not in the helpers that it calls.
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))

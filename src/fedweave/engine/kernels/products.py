@@ -8,13 +8,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fedweave.engine.kernels import ir
-from fedweave.engine.kernels.ir import LANES, REGISTERS, WORD, Builder, Value
-from fedweave.engine.kernels.lanes import load, shift, store
+from fedweave.engine.kernels.ir import CACHE_LINE, LANES, REGISTERS, WORD, Builder, Value
+from fedweave.engine.kernels.lanes import inline, load, shift, store
 from fedweave.engine.kernels.machine import Floats, Indices, Kernel, mine, my_rows
 
 BY_PRODUCT, BY_ROW, BY_COLUMN = range(3)
+PACKS_RIGHT, PACKS_LEFT = 1, 2
+JUMPS = 5
 MOST_VECTORS = 4 if REGISTERS == 32 else 3
-_MOST_ROWS = 10  # each row takes an integer register
+_MOST_ROWS = 8  # each row takes an integer register
 _DOT_ROWS, _DOT_COLUMNS = (4, 6) if REGISTERS == 32 else (3, 4)
 _DOT_COLUMNS = min(_DOT_COLUMNS, LANES)
 
@@ -36,15 +38,21 @@ def _product_tile(_: Any, shape: Any, target: Any, left: Any, right: Any) -> Any
     def emit(_: Any, builder: Builder, signature: Any, given: list[Value]) -> None:
         out, out_rows, start, start_moves, live, width = cgutils.unpack_tuple(builder, given[1])
         left, left_rows, taps, depth = cgutils.unpack_tuple(builder, given[2])
-        right, stride = cgutils.unpack_tuple(builder, given[3])
+        right, stride, coming, coming_stride = cgutils.unpack_tuple(builder, given[3])
         columns = ir.tile_columns(builder, vectors, width if ragged else None)
         rows = [
             builder.gep(left, [ir.element(builder, left_rows, _last_live(builder, i, live))]) for i in range(height)
         ]
+        for i in range(height):
+            at = ir.element(builder, out_rows, _last_live(builder, i, live))
+            for column in range(0, vectors * LANES, CACHE_LINE):
+                ir.prefetch(builder, out, builder.add(at, WORD(min(column + CACHE_LINE, vectors * LANES) - 1)))
         sums = ir.variables(builder, height, vectors)
         with ir.tight_loop(builder, depth) as k:
             tap = ir.element(builder, taps, k)
             line = builder.gep(right, [builder.mul(k, stride)])
+            if vectors > 1:  # narrower tiles have no load to spare
+                ir.prefetch(builder, coming, builder.mul(k, coming_stride))
             factors = [ir.load(builder, line, *column) for column in columns]
             for row, row_sums in zip(rows, sums, strict=True):
                 scalar = ir.splat(builder, ir.element(builder, row, tap))
@@ -61,6 +69,21 @@ def _product_tile(_: Any, shape: Any, target: Any, left: Any, right: Any) -> Any
     return types.void(shape, target, left, right), emit
 
 
+@inline
+def _copy(out: Floats, source: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(out, at, LANES, load(source, at, count - at))
+
+
+@Kernel
+def panels(out: Floats, source: Floats, depth: int, width: int, stride: int, panel: int, share: int) -> None:
+    """Store a right factor with each `panel` of columns together, as `product` reads it."""
+    for k in my_rows(share, depth):
+        for j in range(0, width, panel):
+            for at in range(0, panel, LANES):
+                store(out, j * depth + k * panel + at, panel - at, load(source, k * stride + j + at, panel - at))
+
+
 @cache
 def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
     """`out[out_rows[i] + j] += Σ_k left[left_rows[i] + taps[k]] * right[k * stride + j]`, tile by tile.
@@ -68,8 +91,12 @@ def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
     With `fresh`, each row starts from `bias` instead of from its old values. Rows of `out` may overlap.
     `width` is a whole number of tiles or, if `ragged`, a single tile whose last vector is partly used.
     There are `count` such products, and `jumps` says how far apart their `out`, `left`, `right` and `bias` lie.
-    A `band` of rows takes `block` taps at a time, and with `packs` it first copies their part of `right` together.
+    Its next entry multiplies a tile's first `j` in `right`: 1, or the depth if that is stored in `panels`.
     Cores share the work along the axis `split`.
+
+    A `band` of rows takes `block` taps at a time. It first copies together its part of the factors that `packs` names,
+    whose lines would otherwise crowd into a few cache sets. To pack `left`, its rows must be neighbours, and `jumps`
+    must go on with the taps of the copy, which is `block` by `band`.
     """
 
     def product(
@@ -103,25 +130,35 @@ def product_kernel(height: int, vectors: int, ragged: bool) -> Kernel:
                 bottom, first = min(top + band, last_row), 0
                 while first < depth:
                     start, moves = (shift(bias, at * jumps[3]), 0) if fresh and not first else (into, 1)
-                    deep = min(block, depth - first)
+                    deep, values, own_taps = min(block, depth - first), scalars, shift(taps, first)
+                    if packs & PACKS_LEFT:
+                        values = shift(spare, block * panel)
+                        for k in range(deep):
+                            _copy(shift(values, k * band), shift(scalars, left_rows[top] + own_taps[k]), bottom - top)
+                        values, own_taps = shift(values, -left_rows[top]), shift(jumps, JUMPS)
                     for j in range(first_column, last_column, panel):
-                        factor = shift(lines, first * stride + j), stride
-                        if packs and not ragged:
+                        line, gap = shift(lines, first * stride + j * jumps[4]), stride
+                        # The tiles fetch the next panel of `right` into the cache, a line or so each.
+                        last = block * stride if first + block < depth else jumps[2] - first * stride
+                        coming = shift(
+                            line, panel * jumps[4] if j + panel < last_column else last + (first_column - j) * jumps[4]
+                        )
+                        if packs & PACKS_RIGHT and not ragged:
                             for k in range(deep):
-                                for lane in range(0, panel, LANES):
-                                    store(spare, k * panel + lane, LANES, load(factor[0], k * stride + lane, LANES))
-                            factor = spare, panel
+                                _copy(shift(spare, k * panel), shift(line, k * stride), panel)
+                            line, gap = spare, panel
+                        lane = 0
                         for row in range(top, bottom, height):
-                            target = (
-                                shift(into, j),
-                                shift(out_rows, row),
-                                shift(start, j),
-                                moves,
-                                bottom - row,
-                                width - j,
+                            sums = shift(into, j), shift(out_rows, row), shift(start, j), moves, bottom - row, width - j
+                            factor = (
+                                line,
+                                gap,
+                                shift(coming, min(lane, panel - 1)),
+                                stride * (lane < panel + CACHE_LINE),
                             )
-                            terms = scalars, shift(left_rows, row), shift(taps, first), deep
-                            _product_tile((height, vectors, ragged), target, terms, factor)
+                            terms = values, shift(left_rows, row), own_taps, deep
+                            _product_tile((height, vectors, ragged), sums, terms, factor)
+                            lane += CACHE_LINE
                     first += block
 
     return Kernel(product)
@@ -137,7 +174,7 @@ def _dot_tile(_: Any, shape: Any, operands: Any) -> Any:
         columns = [builder.gep(weight, [builder.mul(_last_live(builder, j, live), depth)]) for j in range(_DOT_COLUMNS)]
         sums = ir.variables(builder, height, _DOT_COLUMNS)
 
-        def accumulate(at: Value, mask: Value) -> None:
+        def accumulate(at: Value, mask: ir.Mask | None) -> None:
             inputs = [ir.load(builder, row, at, mask) for row in rows]
             for j, column in enumerate(columns):
                 weights = ir.load(builder, column, at, mask)

@@ -9,7 +9,7 @@ from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.lanes import add_to, inline, load, put, spread, store, total
 from fedweave.engine.kernels.machine import Doubles, Floats, Kernel, Real, mine, my_vectors, real
 
-_SUMMED_ROWS = 64  # they stay in cache from one column to the next
+_SUMMED = 4096  # values, which stay in cache from one column to the next
 
 
 @Kernel
@@ -58,8 +58,9 @@ def deliver(
 @Kernel
 def add_rows(out: Floats, width: int, x: Floats, rows: int, share: int) -> None:
     """Add every row of `x` to `out`."""
-    for first in range(0, rows, _SUMMED_ROWS):
-        last = min(first + _SUMMED_ROWS, rows)
+    block = max(_SUMMED // width, 8)
+    for first in range(0, rows, block):
+        last = min(first + block, rows)
         for j in my_vectors(share, width):
             even = odd = spread(0)  # two sums hide the latency of adding
             for row in range(first, last, 2):

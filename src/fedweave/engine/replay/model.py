@@ -43,8 +43,6 @@ class ModelReplay(Replay):
         self.drifts, self.sparse = job.train.drifts, bool(upload and upload.values_sent(size) < size)
         with borrowed_globals(), torch.enable_grad():
             try:
-                if any(isinstance(module, torch.jit.ScriptModule) for module in job.model.modules()):
-                    raise ValueError("the model is TorchScript; pass it as it was before scripting")
                 self._space = Space(job, self._model(0)(job.train.two_rows()[1]))
                 before = global_state()
                 self._rehearse(1)

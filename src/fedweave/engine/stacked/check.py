@@ -23,7 +23,6 @@ def obstacle(job: Job, loss: Loss) -> str | None:
         (not job.train.in_memory, "the clients' rows are not plain tensors in memory"),
         (any(job.gradient_hooks), "a parameter has a gradient hook"),
         (any(each.dtype != job.view.dtype for each in job.view.parameters(job.model)), "a parameter has a narrow type"),
-        (any(isinstance(each, torch.jit.ScriptModule) for each in modules), "the model is TorchScript"),
         (any(isinstance(each, _BatchNorm) and each.momentum is None for each in modules), "a BatchNorm counts batches"),
     ):
         if is_so:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from fedweave.core.cores import Assist
 from fedweave.core.messages import Report, Task
 from fedweave.engine.job import Job
 from fedweave.engine.stacked.check import obstacle
@@ -17,6 +18,9 @@ Result = TypeVar("Result")
 
 class DeviceTeam:
     """It has one lane. The stack exists only from the first training until `close`."""
+
+    assist: Assist | None = None
+    chunks = 1
 
     def __init__(self, job: Job, stacks: bool) -> None:
         self._single, self._stacked = DeviceWorker(job), list[StackedWorker]()

@@ -30,8 +30,6 @@ def require_modules(model: nn.Module, names: Sequence[str]) -> tuple[str, ...]:
 @torch.no_grad()
 def layers_of(model: nn.Module, x: Tensor) -> list[Layer]:
     """The submodules that run once on a batch and return a tensor of its rows, in the order in which they finish."""
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise ValueError("this method works on the model's layers; pass the model as it was before scripting")
     ran: dict[str, list[tuple[int, ...]]] = {}
     copied, modules, sizes = copy_model(model, share_frozen=True), dict(model.named_modules()), [2, 3]
 

@@ -26,11 +26,11 @@ class LocalTorch(LocalEpochs):
     def __call__(self, work: Workspace, state: Any) -> Any:
         gradient = work.zeros()
         parameters, gradients = work.parameters(work.weights), work.parameters(gradient)
-        optimizer = build_optimizer(self.optimizer, parameters, self.rate_at(work.version), self.options)
+        optimizer = build_optimizer(self.optimizer, parameters, self.rate_at(work.version), self._fastest_options())
 
         def measure(batch: Batch) -> float:
             before = work.total_loss()
-            work.tensor(gradient).zero_()
+            work.clear(gradient)
             work.descend(work.weights, batch, -1.0, gradient)
             add_pull(work, self.proximal, work.weights, gradient)
             for parameter, values, reached in zip(parameters, gradients, work.reached(), strict=True):
@@ -43,3 +43,9 @@ class LocalTorch(LocalEpochs):
         for batch in self.batches(work):
             optimizer.step(partial(measure, batch))
         return state
+
+    def _fastest_options(self) -> dict[str, Any]:
+        """On a CPU, torch's Adam is by default a dozen passes over each parameter."""
+        is_adam = isinstance(self.optimizer, str) and self.optimizer.lower() in ("adam", "adamw")
+        fuses = is_adam and not self.options.keys() & {"foreach", "differentiable"}
+        return {"fused": True} | self.options if fuses else self.options

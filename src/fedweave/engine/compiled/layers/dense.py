@@ -10,12 +10,14 @@ from torch.nn import functional as F
 
 from fedweave.engine.compiled.assembly import Argument, per_row
 from fedweave.engine.compiled.builder import Builder, Parameter, Value, plain, require
-from fedweave.engine.compiled.layers.product import Many, each_row, fixed, product, transposed, zeros_unless
+from fedweave.engine.compiled.layers.product import Many, each_row, fixed, prepared, product, zeros_unless
 from fedweave.engine.compiled.layers.registry import Operands, lowers
 from fedweave.engine.kernels import tokens
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.products import dot_rows
 from fedweave.engine.kernels.vectors import add_rows
+
+_MANY_ROWS = 128  # in a batch of several passes, from which it pays to rearrange the weights first
 
 
 @lowers(F.linear, operands=Operands.LAST_AXIS)
@@ -27,8 +29,9 @@ def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | 
     inputs = x.values.part(0, builder.capacity * positions * depth)
     x_rows, out_rows = (each_row(builder, positions * size, np.arange(positions) * size) for size in (depth, width))
     # Dot products need no turned weights, but each ends in a sum across its lanes.
-    if width >= LANES and builder.batch * positions > depth // 2:
-        factors = (inputs, x_rows, fixed(np.arange(depth))), transposed(builder, weight)
+    uses = builder.batch * positions
+    if width >= LANES and uses > depth // 2:
+        factors = (inputs, x_rows, fixed(np.arange(depth))), prepared(builder, weight, turned=True)
         product(builder, (out.values, out_rows), *factors, width, bias.values)
     else:
         sizes: dict[str, Argument] = {"rows": rows, "width": width, "depth": depth}
@@ -39,7 +42,8 @@ def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | 
         step, units = builder.step(out), fixed(np.arange(width))
         if x.learns:  # first, since the update below may overwrite the weights
             x_step, adds = builder.step_to_fill(x)
-            factors = (step, out_rows, units), (weight.values, depth)
+            is_reused = uses > _MANY_ROWS and builder.capacity < builder.batch
+            factors = (step, out_rows, units), prepared(builder, weight, False) if is_reused else (weight.values, depth)
             product(builder, (x_step, x_rows), *factors, depth, zeros_unless(adds, depth))
         if weight.step:
             weight_rows = fixed(np.arange(width) * depth)

@@ -19,7 +19,7 @@ from fedweave.engine.compiled.layers.product import (
     transpose,
 )
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.products import tile_rows
+from fedweave.engine.kernels.products import MOST_VECTORS, tile_rows
 from fedweave.engine.kernels.vectors import add_rows, clear
 from fedweave.engine.kernels.winners import list_winners, patch_kernel
 
@@ -91,8 +91,9 @@ class Convolution:
         return taps.reshape(-1, np.gcd.reduce([*np.flatnonzero(np.diff(taps) != 1) + 1, len(taps)]))
 
     def _forward(self) -> None:
-        fitting = range(LANES // self.filters if self.groups == 1 else 1, 1, -1)
-        if together := next((count for count in fitting if not self.pixels.shape[1] % count), None):
+        most = MOST_VECTORS * LANES // self.filters if self.groups == 1 and self.filters < LANES else 1
+        fitting = (count for count in range(1, most + 1) if not self.pixels.shape[1] % count)
+        if (together := min(fitting, key=self._cost_side_by_side)) > 1:
             return self._forward_side_by_side(together)
         channels, filters = self.taps.shape[2], self.group_filters
         product(
@@ -104,6 +105,11 @@ class Convolution:
             self.bias.values,
             Many(self.groups, filters, channels, filters, filters),
         )
+
+    def _cost_side_by_side(self, together: int) -> float:
+        """For each pixel. A single vector waits for its loads, and a partly used one is slow to store."""
+        vectors, taps = -(-together * self.filters // LANES), np.add.outer(self.pixels[0, :together], self.taps)
+        return (len(np.unique(taps)) * max(vectors, 1.4) + 8 * bool(together * self.filters % LANES)) / together
 
     def _forward_side_by_side(self, together: int) -> None:
         """A few filters would leave most lanes idle, so neighbouring pixels share a vector, as one wider filter."""

@@ -95,7 +95,7 @@ def mean(builder: Builder, input: Value, dim: Any, keepdim: bool = False) -> Val
     kept = moved.shape[: -len(axes)]
     out = adaptive_avg_pool2d(builder, Value(input.buffer, moved.reshape(int(np.prod(kept)), 1, -1)), 1)
     index = out.index.reshape(kept)
-    return Value(out.buffer, np.expand_dims(index, axes) if keepdim else index)
+    return Value(out.buffer, np.expand_dims(index, tuple(axes)) if keepdim else index)
 
 
 @lowers(torch.sum, torch.Tensor.sum)

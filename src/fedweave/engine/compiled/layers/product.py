@@ -8,12 +8,24 @@ from fedweave.engine.compiled.assembly import Operand, Region, filled, per_row, 
 from fedweave.engine.compiled.builder import Builder, Parameter
 from fedweave.engine.kernels.channelwise import channelwise
 from fedweave.engine.kernels.ir import LANES
-from fedweave.engine.kernels.machine import SPARE_FLOATS
+from fedweave.engine.kernels.machine import SPARE_FLOATS, Register
 from fedweave.engine.kernels.moves import transpose_kernel
-from fedweave.engine.kernels.products import BY_COLUMN, BY_PRODUCT, BY_ROW, MOST_VECTORS, product_kernel, tile_rows
+from fedweave.engine.kernels.products import (
+    BY_COLUMN,
+    BY_PRODUCT,
+    BY_ROW,
+    MOST_VECTORS,
+    PACKS_LEFT,
+    PACKS_RIGHT,
+    panels,
+    product_kernel,
+    tile_rows,
+)
 
-_RIGHT_BLOCK = 6 * 1024  # floats of the right factor that stay in the first-level cache
-_SHORTEST_BLOCK = 64
+_RIGHT_BLOCK = 4 * 1024 if LANES < 16 else 6 * 1024  # floats of the right factor that stay in the first-level cache
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 64, 256
+_SCATTERED = 256  # floats between two taps
+_PACKED_BAND = 20  # not a power of two, so that the copy spreads over the cache
 _BAND = 48  # tiles of rows, whose results stay in the second-level cache
 
 
@@ -55,6 +67,7 @@ def product(
     """For `j < width`: `out[rows[i] + j] += Σ_k left[rows[i] + taps[k]] * right[k * stride + j]`.
 
     With a `bias`, the sum is added to that instead of to the old value. Rows of `out` may overlap only among `many`.
+    A `stride` of zero marks a factor that is `prepared`.
     """
     (out_values, out_rows), (left_values, left_rows, taps), (right_values, stride) = out, left, right
     if out_rows.used != left_rows.used:
@@ -62,17 +75,22 @@ def product(
     last = _count(many.products, builder.capacity) - 1
     out_values = out_values.part(0, last * many.out + int(out_rows.offsets.max()) + width)
     left_values = left_values.part(0, last * many.left + int(left_rows.offsets.max() + taps.offsets.max()) + 1)
-    right_values = right_values.part(0, last * many.right + (len(taps.offsets) - 1) * stride + width)
+    right_values = right_values.part(0, last * many.right + (len(taps.offsets) - 1) * (stride or width) + width)
     tables = {"out_rows": table(out_rows.offsets), "left_rows": table(left_rows.offsets), "taps": table(taps.offsets)}
     count, rows, depth = (
         _count(each, min(builder.batch, builder.capacity)) for each in (many.products, out_rows.used, taps.used)
     )
     builder.multiplications += count * rows * depth * width
+    spread = 1 if stride else len(taps.offsets)
+    is_left_scattered = (np.diff(left_rows.offsets) == 1).all() and np.diff(taps.offsets[:2]).sum() >= _SCATTERED
     for first, columns, vectors in column_spans(width):
         height, panel = _height(rows, vectors), vectors * LANES
-        block = min(max(_RIGHT_BLOCK // panel, _SHORTEST_BLOCK), SPARE_FLOATS // panel)
-        # With few taps there is little to keep in cache, and whole rows of the result stream best.
-        streams = columns > panel and depth <= _SHORTEST_BLOCK // 2
+        block = -(-depth // -(-depth // min(max(_RIGHT_BLOCK // panel, _SHORTEST_BLOCK), _LONGEST_BLOCK)))
+        block = block if isinstance(taps.used, int) else max(block, _SHORTEST_BLOCK)
+        packs = PACKS_RIGHT * (stride > 4 * panel and rows > 2 * height)
+        packs |= PACKS_LEFT * (is_left_scattered and columns > 2 * panel)
+        band = height * (_PACKED_BAND if packs & PACKS_LEFT else _BAND)
+        Region(Register.SPARE, 0, SPARE_FLOATS).part(0, block * (panel + band * bool(packs & PACKS_LEFT)) + LANES)
         builder.run(
             product_kernel(height, vectors, columns % LANES != 0),
             out=out_values.part(first),
@@ -80,15 +98,15 @@ def product(
             width=columns,
             left=left_values,
             depth=taps.used,
-            right=right_values.part(first),
-            stride=stride,
+            right=right_values.part(first * spread),
+            stride=stride or min(panel, columns),
             bias=out_values if bias is None else bias.part(first, last * many.bias + columns),
             fresh=bias is not None,
             count=many.products,
-            jumps=table(np.array(many[1:])),
-            band=height * (1 if streams else _BAND),
+            jumps=table(np.array([*many[1:], spread, *range(0, block * band, band)])),
+            band=band,
             block=block,
-            packs=not streams and stride > 2 * panel and rows > 2 * height,
+            packs=packs,
             split=BY_PRODUCT if many.products != 1 else BY_ROW if rows > columns else BY_COLUMN,
             **tables,
         )
@@ -115,13 +133,17 @@ def transpose(
     )
 
 
-def transposed(builder: Builder, weight: Parameter) -> tuple[Region, int]:
-    """A matrix of weights, turned once per batch, as a product's right factor."""
-    width, depth = weight.shape
-    turned = builder.scratch(width * depth)
+def prepared(builder: Builder, weight: Parameter, turned: bool) -> tuple[Region, int]:
+    """A matrix of weights, or its transpose, copied once per batch into the order in which a product reads it."""
+    (depth, width), source, out = weight.shape, weight.values, builder.scratch(weight.values.size)
     with builder.writing(builder.prepare):
-        transpose(builder, turned, np.arange(depth) * width, weight.values, np.arange(width) * depth)
-    return turned, width
+        if turned:
+            width, depth, source = depth, width, builder.temporary("turned", source.size)
+            transpose(builder, source, np.arange(depth) * width, weight.values, np.arange(width) * depth)
+        for first, columns, vectors in column_spans(width):
+            sizes = {"depth": depth, "width": columns, "stride": width, "panel": min(vectors * LANES, columns)}
+            builder.run(panels, out=out.part(first * depth, columns * depth), source=source.part(first), **sizes)
+    return out, 0
 
 
 def channelwise_product(

@@ -10,12 +10,12 @@ from torch.overrides import wrap_torch_function
 
 from fedweave.engine.compiled.assembly import per_row
 from fedweave.engine.compiled.builder import Builder, Parameter, Value
-from fedweave.engine.compiled.layers.product import each_row, fixed, product, transposed
+from fedweave.engine.compiled.layers.product import each_row, fixed, prepared, product
 from fedweave.engine.compiled.layers.registry import lowers
 from fedweave.engine.kernels.cells import cell_kernels
 from fedweave.engine.kernels.vectors import add_rows
 
-_LEAST_ROWS = 32  # every time step reads all the weights
+_LEAST_ROWS = 128  # every time step reads all the weights
 
 
 @wrap_torch_function(lambda given, weight, bias: (given,))
@@ -44,7 +44,7 @@ def _recurrence(builder: Builder, input: Value, weight: Parameter, bias: Paramet
     builder.least_rows = max(builder.least_rows, _LEAST_ROWS)
     forward, backward = cell_kernels(units == 4 * width)
     state_rows, gate_rows = (each_row(builder, size, np.zeros(1, int)) for size in (state.size, gates.size))
-    turned, by_state, by_gate = transposed(builder, weight), fixed(np.arange(width)), fixed(np.arange(units))
+    turned, by_state, by_gate = prepared(builder, weight, True), fixed(np.arange(width)), fixed(np.arange(units))
 
     def at(step: int) -> partial[None]:
         slots = {"kept": kept.values.part((step + 1) * width), "state": state.values.part((step + 1) * width)}
@@ -66,11 +66,13 @@ def _recurrence(builder: Builder, input: Value, weight: Parameter, bias: Paramet
     def _() -> None:
         state_step, carried = builder.step(state), builder.step(kept)
         given_step, _ = builder.step_to_fill(given)  # it has no other reader
+        weights = prepared(builder, weight, turned=False)
         for step in reversed(range(steps)):
             slots = {"state_step": state_step.part((step + 1) * width), "carried": carried.part((step + 1) * width)}
             at(step)(backward, given_step=given_step.part(step * units), **slots)
             gate_steps = gates.values.part(step * units), gate_rows, by_gate
-            product(builder, (state_step.part(step * width), state_rows), gate_steps, (weight.values, width), width)
+            if step:
+                product(builder, (state_step.part(step * width), state_rows), gate_steps, weights, width)
         if weight.step:
             factors = (
                 (gates.values, by_gate, each_row(builder, gates.size, np.arange(0, gates.size, units))),

@@ -22,7 +22,7 @@ _WEIGHT_COST = 30  # of one weight of one point, once per batch
 _WORTHWHILE = 0.8  # of the direct method's
 
 _BLOCK_FLOATS = 1 << 17  # the points of this many inputs and results stay in the second-level cache
-_LEAST_TILES = 24  # in a product, for each weight that it reads
+_LEAST_TILES = 16  # in a product, for each weight that it reads
 _MOST_BLOCKS = 32  # each has instructions of its own
 _GAP = 16  # keeps the points of a tile in different cache sets
 
