@@ -5,6 +5,8 @@ python bootstrap.py test [OPTIONS]   the tests
 python bootstrap.py                  only the set-up
 """
 
+from __future__ import annotations
+
 import ast
 import hashlib
 import os

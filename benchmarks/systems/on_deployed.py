@@ -60,7 +60,7 @@ def main(rounds: int, files: list[str]) -> None:
                 for each in sites:
                     each.kill()
     walls, of_server = ([after[at] - before[at] for before, after in pairwise(ends)] for at in (0, 1))
-    slowest = list(map(max, *at_sites))[1:]
+    slowest = list(map(max, *at_sites, strict=True))[1:]
     print(json.dumps({"round": median(walls), "own": median(map(sum, zip(slowest, of_server, strict=True)))}))
 
 

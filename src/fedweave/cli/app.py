@@ -203,7 +203,7 @@ def list_choices() -> None:
     show_choices()
 
 
-def _carry_out(settings: "Experiment", folder: Path | None, resumes: bool) -> None:
+def _carry_out(settings: Experiment, folder: Path | None, resumes: bool) -> None:
     from fedweave.cli.clustering import cluster_and_show
     from fedweave.cli.comparing import compare_and_show
     from fedweave.cli.leaving_out import leave_out_and_show

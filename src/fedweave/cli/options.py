@@ -51,7 +51,7 @@ _KEYS = {
 """The setting that each option stands for."""
 
 
-def read_settings(file: Path | None, context: typer.Context, assignments: list[str] | None) -> "Experiment":
+def read_settings(file: Path | None, context: typer.Context, assignments: list[str] | None) -> Experiment:
     from fedweave.runs.reading import read_experiment
 
     values = {key: context.params.get(option) for option, key in _KEYS.items()}

@@ -27,7 +27,7 @@ class Message(NamedTuple):
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         message, kinds = load_state(content), (str, int, str, float, int, str, dict)
-        if not (isinstance(message, cls) and all(map(isinstance, message, kinds))):
+        if not (isinstance(message, cls) and all(map(isinstance, message, kinds, strict=False))):
             raise ValueError("it is no head's message")
         if not (0 < message.mass < math.inf and message.degree >= 0):
             raise ValueError("its mass or degree is out of range")

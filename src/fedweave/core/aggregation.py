@@ -121,7 +121,7 @@ class Aggregator:
         first, *others = values
         if pipeline.keeps_rows:
             return Updates(torch.cat(values) if others else first, weights, **columns)
-        summed_with = list(map(pipeline.summing_weight, tasks, reports))
+        summed_with = list(map(pipeline.summing_weight, tasks, reports, strict=True))
         return Updates.from_sum(sum(others, first), weights, summed_with, **columns)
 
 

@@ -8,20 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import TypeVar
 
 import loky
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-Item = TypeVar("Item")
-Value = TypeVar("Value")
 Assist = Callable[[int, int], None]
 """Has a lane with no work left help a busy one, for a moment."""
 
 _POLL_SECONDS = 0.02
-_CURRENT: ContextVar["Cores | None"] = ContextVar("cores", default=None)
+_CURRENT: ContextVar[Cores | None] = ContextVar("cores", default=None)
 
 
 def available_cores() -> int:
@@ -42,7 +39,7 @@ class Cores:
         self.count = count
         self._pool = pool
 
-    def share(
+    def share[Item](
         self,
         work: Callable[[int, Item], None],
         items: Sequence[Item],
@@ -77,7 +74,7 @@ class Cores:
         for helper in helpers:
             helper.result()
 
-    def map(
+    def map[Item, Value](
         self,
         work: Callable[[int, Item], Value],
         items: Sequence[Item],
@@ -113,7 +110,7 @@ def use_cores(count: int | None = None) -> Iterator[Cores]:
             _CURRENT.reset(token)
 
 
-def on_all_cores(function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
+def on_all_cores[Item, Value](function: Callable[[Item], Value], items: Sequence[Item]) -> list[Value]:
     """For work that releases the GIL. Of several errors, the first item's is raised."""
     with ThreadPoolExecutor(available_cores()) as pool:
         try:

@@ -25,7 +25,7 @@ class Snapshot:
     weights: Tensor
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
-    def to(self, device: torch.device) -> "Snapshot":
+    def to(self, device: torch.device) -> Snapshot:
         """Itself, if it is there already."""
         if self.weights.device == device:
             return self

@@ -8,5 +8,5 @@ def compile_cached(function: Callable[..., Any], compiler: Callable[..., Any], *
     """`compiler` is `numba.njit` or `numba.cfunc`."""
     try:
         return compiler(*signature, cache=True, **options)(function)
-    except (RuntimeError, OSError):  # nowhere to write the cache
+    except RuntimeError, OSError:  # nowhere to write the cache
         return compiler(*signature, **options)(function)

@@ -37,7 +37,7 @@ class LocalProgram(Part):
     def defines(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(LocalProgram, hook)
 
-    def check(self, schedule: Schedule, upload: "Upload | None") -> None:
+    def check(self, schedule: Schedule, upload: Upload | None) -> None:
         """Raises a `ValueError` if it cannot work with these."""
 
     def rate_at(self, version: int) -> float | None:
@@ -64,7 +64,7 @@ class LocalProgram(Part):
         """What parts that ask for a client's loss get in place of the exact one. Define it only with `runs_model`."""
         raise NotImplementedError
 
-    def gather(self, shared: "Shared", state: Any) -> Any:
+    def gather(self, shared: Shared, state: Any) -> Any:
         """On the server: its next state, given the clients' answers or, at a step, their `work.extra`."""
         return state
 

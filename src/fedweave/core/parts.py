@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from enum import Flag, auto
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +14,6 @@ from fedweave.core.messages import Report, Task
 from fedweave.core.schedule import Schedule
 from fedweave.core.settings import Part
 from fedweave.core.updates import Updates
-
-Result = TypeVar("Result")
 
 
 class Need(Flag):
@@ -120,7 +118,7 @@ class ServerOptimizer(Part):
         """The new weights. `weights` itself stays as it is, since tasks may still refer to it."""
 
 
-def paired(part: Part, returned: Any, kind: type[Result]) -> tuple[Result, Any]:
+def paired[Result](part: Part, returned: Any, kind: type[Result]) -> tuple[Result, Any]:
     """What a user's part returned, checked to be its result and its state."""
     if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], kind)):
         given = [type(each).__name__ for each in (returned if isinstance(returned, tuple) else [returned])]

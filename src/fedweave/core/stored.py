@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -13,8 +13,6 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-
-Record = TypeVar("Record", bound=type)
 
 _STRUCTURE, _CHECKSUM = "structure", "checksums"
 _PLAIN = (type(None), bool, int, float, str)
@@ -28,7 +26,7 @@ class NotStorable(ValueError):
     """A state holds something that only pickle could store."""
 
 
-def storable(record: Record) -> Record:
+def storable[Record: type](record: Record) -> Record:
     """Lets a dataclass or named tuple be part of a state. Its name and fields become part of the stored format."""
     if not (is_dataclass(record) or hasattr(record, "_fields")):
         raise ValueError(f"only a dataclass or a named tuple can be made storable, not {record!r}")

@@ -41,12 +41,12 @@ class Pictures:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._decoded(row) for row in rows.tolist()])
 
-    def sized(self, shape: Sequence[int], is_deep: bool) -> "Pictures":
+    def sized(self, shape: Sequence[int], is_deep: bool) -> Pictures:
         """`shape` is the height, the width and, unless they are to be grey, 3. Deep ones keep their own values."""
         self.shape, self.dtype = (len(self), *shape), np.dtype(np.float32 if is_deep else np.uint8)
         return self
 
-    def loaded(self, data: DataSettings) -> "Pictures | np.ndarray":
+    def loaded(self, data: DataSettings) -> Pictures | np.ndarray:
         """In memory, if there is room. Either way every file is read now, so that a bad one is named now."""
         self.sized(*self._usual_form(data.image_size))
         pieces = np.array_split(np.arange(len(self)), math.ceil(len(self) / _AT_ONCE))

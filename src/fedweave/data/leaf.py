@@ -31,8 +31,8 @@ def read_leaf(files: Sequence[Path], data: DataSettings) -> Samples:
     entries = sorted((entry for file in files for entry in _entries(file, data)), key=lambda entry: entry[0])
     users, xs, ys = zip(*entries, strict=True)
     owners = categories_of(users, "the users", match_case=True)
-    if isinstance(xs[0], list) and (data.task == "next-token" or any(map(_overlap, xs, ys))):
-        return running_texts(list(map(_passages, xs, ys)), owners, None, data)
+    if isinstance(xs[0], list) and (data.task == "next-token" or any(map(_overlap, xs, ys, strict=True))):
+        return running_texts(list(map(_passages, xs, ys, strict=True)), owners, None, data)
     owners = Categories(np.repeat(owners.codes, list(map(len, ys))), owners.names)
     targets = targets_of(np.concatenate(ys), "y", data.task)
     return make_samples(_features(users, xs, files[0], data), targets, owners)
@@ -45,7 +45,7 @@ def _entries(file: Path, data: DataSettings) -> list[tuple[str, Any, list[Any]]]
         entries = [(user, list(rows["x"]), list(rows["y"])) for user, rows in by_user.items()]
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{file.name} is not valid JSON: {error}") from error
-    except (KeyError, TypeError, AttributeError):
+    except KeyError, TypeError, AttributeError:
         raise ValueError(f"{file.name} is not in LEAF's format, which has x and y for each user in user_data") from None
     if not any(y for _, _, y in entries):
         raise ValueError(f"{file.name} has no rows")

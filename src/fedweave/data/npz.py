@@ -51,7 +51,7 @@ def read_features(path: Path, data: DataSettings) -> tuple[np.ndarray, list[obje
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["_Arrays"]:
+def _opened(path: Path) -> Iterator[_Arrays]:
     if not zipfile.is_zipfile(path):
         raise ValueError("this is not a whole NPZ file; write one with numpy.savez(path, x=x, y=y)")
     with np.load(path, allow_pickle=False) as file:

@@ -90,7 +90,9 @@ class Preprocessing:
             total, squares = total + values.sum(1), squares + np.einsum("ij,ij->i", values, values)
         offset = total / np.maximum(count, 1)
         variance = np.maximum(squares / np.maximum(count, 1) - offset**2, 0)
-        return list(map(Moments, count.astype(int).tolist(), (origin + offset).tolist(), variance.tolist()))
+        return list(
+            map(Moments, count.astype(int).tolist(), (origin + offset).tolist(), variance.tolist(), strict=True)
+        )
 
     def __call__(self, x: Any, rows: np.ndarray | None = None) -> Tensor:
         """All of `x`, or the given rows, as float32."""

@@ -149,7 +149,7 @@ class App:
         except zipfile.BadZipFile:
             return False
 
-    def copy_to(self, folder: Path) -> "App":
+    def copy_to(self, folder: Path) -> App:
         for name in self.files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.folder / name, folder / name)

@@ -4,15 +4,13 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from pydantic import Field
 
 from fedweave.core.settings import Settings
 from fedweave.deploy import protocol as says
 from fedweave.deploy.protocol import Letter, Parts, read_letter
-
-Reply = TypeVar("Reply", bound=Letter)
 
 _GLANCE = 0.1  # seconds between two looks at who is there
 _PAUSE = 1.0  # before a letter to an absent party is lost, so that no schedule spins on it
@@ -38,7 +36,7 @@ class Post(Protocol):
     def online(self) -> Collection[str]:
         """Raises an `OSError` once it is broken."""
 
-    def send(self, name: str, parts: Parts, insists: bool, largest: int) -> "futures.Future[Parts]":
+    def send(self, name: str, parts: Parts, insists: bool, largest: int) -> futures.Future[Parts]:
         """The future fails with `Unanswered` if the party leaves, unless it `insists`: then it waits for its return.
 
         It fails with a `ValueError` for a reply that is malformed, or of over `largest` bytes.
@@ -47,7 +45,7 @@ class Post(Protocol):
 
 @dataclass(eq=False)
 class Sent:
-    future: "futures.Future[Parts]"
+    future: futures.Future[Parts]
     deadline: float
 
     @property
@@ -73,7 +71,7 @@ class Mail:
         self.online()
         futures.wait([futures.Future(), *(each.future for each in letters)], _GLANCE, futures.FIRST_COMPLETED)
 
-    def reply(self, sent: Sent, kind: type[Reply]) -> Reply:
+    def reply[Reply: Letter](self, sent: Sent, kind: type[Reply]) -> Reply:
         """Waits for it. Raises `Unanswered`, or a `ValueError` that says what the party sent instead."""
         while not sent.is_over:
             self.glance([sent])

@@ -39,7 +39,7 @@ _WEIGHTS, _BUFFER = "weights", "buffer "
 
 class Letter(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-    kinds: ClassVar[dict[str, type["Letter"]]] = {}
+    kinds: ClassVar[dict[str, type[Letter]]] = {}
 
     def __init_subclass__(cls) -> None:
         Letter.kinds[cls.__name__] = cls

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,8 +20,6 @@ from fedweave.engine.job import Job
 from fedweave.privacy.quantile import Cut
 from fedweave.runtimes.setbacks import warn
 from fedweave.runtimes.timeline import Trips
-
-Value = TypeVar("Value")
 
 _ROOM = 8  # times the model's bytes: for an update, its buffers in a secure sum, and what goes beside it
 _ROOM_BESIDE = 1 << 24
@@ -115,7 +112,7 @@ class Sites:
     def close(self) -> None:
         self.after_step(0, {})
 
-    def collect(
+    def collect[Value](
         self,
         tasks: Sequence[Task],
         request: Callable[[Task], Letter],

@@ -25,7 +25,7 @@ _SAMPLED = 32
 _LAZY_AT_ONCE = 512
 
 
-def read_clients(population: Population, purpose: str, dtype: torch.dtype, classes: bool) -> "Clients":
+def read_clients(population: Population, purpose: str, dtype: torch.dtype, classes: bool) -> Clients:
     """A list, tuple or dict is read now. Any other sequence may build its entries, so it is read as needed."""
     indexed = hasattr(population, "__len__") and hasattr(population, "__getitem__")
     if isinstance(population, Dataset | Tensor | np.ndarray | str) or not indexed:

@@ -6,7 +6,6 @@ from itertools import chain
 import numpy as np
 import torch
 
-from fedweave.core.cores import Item, Value
 from fedweave.core.messages import Delivery, Report, Task
 from fedweave.engine.engine import Choice, Engine, Path, Reduce
 from fedweave.engine.stacked.device import borrowed_device
@@ -36,7 +35,7 @@ class DeviceEngine(Engine):
         with borrowed_device(job.device):
             if job.pipeline.keeps_rows:
                 matrix = like.new_empty(sum(counts), job.view.size)
-                return Delivery([*chain(*map(self._team.train, chunks, matrix.split(counts)))], matrix)
+                return Delivery([*chain(*map(self._team.train, chunks, matrix.split(counts), strict=True))], matrix)
             total = None
             for tasks in chunks:
                 out = like.new_empty((len(tasks), job.view.size) if reduce else job.view.size)
@@ -51,6 +50,6 @@ class DeviceEngine(Engine):
         cuts = [slice(first, min(first + most, count)) for first in range(0, count, most)]
         return np.argsort(-sizes, kind="stable"), cuts
 
-    def _on_cores(self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
+    def _on_cores[Item, Value](self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
         with borrowed_device(self._job.device):
             return [work(0, item) for item in items]

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from fedweave.core.cores import Assist, Item, TreeSum, Value, use_cores
+from fedweave.core.cores import Assist, TreeSum, use_cores
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.randomness import derive
@@ -50,7 +50,7 @@ class Team(Protocol):
 
     def ready(self, lane: int) -> bool: ...
 
-    def run(self, lane: int, work: Callable[[Trainer], Value]) -> Value: ...
+    def run[Value](self, lane: int, work: Callable[[Trainer], Value]) -> Value: ...
 
     def rest(self) -> None: ...
 
@@ -166,7 +166,7 @@ class Engine:
         matrix = self._memory.take(ends[-1] * size).reshape(-1, size)
         return matrix, [matrix[first:last] for first, last in pairwise(ends)]
 
-    def _on_cores(self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
+    def _on_cores[Item, Value](self, work: Callable[[int, Item], Value], items: Sequence[Item]) -> list[Value]:
         with use_cores() as cores:
             values = cores.map(work, items, self._team.ready, self._team.assist)
         self._team.rest()

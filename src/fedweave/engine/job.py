@@ -194,6 +194,6 @@ def _takes(loss: Loss, output: Tensor, labels: Tensor, classes: int) -> bool:
     try:
         for part in labels.split(64):
             loss(output[:1].repeat_interleave(len(part), 0), part)
-    except (IndexError, RuntimeError):
+    except IndexError, RuntimeError:
         return False
     return True

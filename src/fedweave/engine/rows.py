@@ -26,7 +26,7 @@ class TensorRows:
     def __len__(self) -> int:
         return self.y.shape[0]
 
-    def at(self, version: int) -> "TensorRows":
+    def at(self, version: int) -> TensorRows:
         """The rows that the client holds after this many server steps."""
         return self
 
@@ -40,7 +40,7 @@ class TensorRows:
         """As a user would give them."""
         return self.x, self.y
 
-    def only(self, rows: np.ndarray) -> "TensorRows":
+    def only(self, rows: np.ndarray) -> TensorRows:
         return TensorRows(*self.take(rows))
 
 
@@ -59,7 +59,7 @@ class DriftingRows(TensorRows):
     def data(self) -> Drifting:
         return Drifting(self.x, self.y, self.later, self._rate)
 
-    def only(self, rows: np.ndarray) -> "DriftingRows":
+    def only(self, rows: np.ndarray) -> DriftingRows:
         return DriftingRows(*self.take(rows), self.later[torch.from_numpy(rows)], self._rate)
 
     def pooled(self) -> TensorRows:
@@ -82,7 +82,7 @@ class DatasetRows:
         x, y = default_collate([as_pair(self.data[row]) for row in rows.tolist()])
         return _typed(x, y, self._dtype, self._classes)
 
-    def only(self, rows: np.ndarray) -> "DatasetRows":
+    def only(self, rows: np.ndarray) -> DatasetRows:
         return DatasetRows(Subset(self.data, rows.tolist()), self._dtype, self._classes)
 
 
@@ -102,7 +102,7 @@ class DictionaryRows:
         chosen = torch.from_numpy(rows)
         return each(lambda values: values[chosen], self.data[0]), self.y[chosen]
 
-    def only(self, rows: np.ndarray) -> "DictionaryRows":
+    def only(self, rows: np.ndarray) -> DictionaryRows:
         return DictionaryRows(*self.take(rows))
 
 

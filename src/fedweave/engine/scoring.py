@@ -43,7 +43,7 @@ class Scores(NamedTuple):
             np.zeros((clients, SCORE_COLUMNS)), np.zeros((job.classes, 2), np.int64), [[] for _ in range(clients)]
         )
 
-    def fill(self, places: Sequence[int], part: "Scores") -> None:
+    def fill(self, places: Sequence[int], part: Scores) -> None:
         """Take in the scores of the clients at these places."""
         self.clients[places] = part.clients
         np.add(self.classes, part.classes, out=self.classes)

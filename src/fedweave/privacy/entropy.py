@@ -21,7 +21,7 @@ class Stream:
         self._cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
 
     @classmethod
-    def fresh(cls, seed: int | None = None, *purpose: object) -> "Stream":
+    def fresh(cls, seed: int | None = None, *purpose: object) -> Stream:
         """With a seed it repeats, and so is no secret."""
         return cls(os.urandom(KEY_BYTES) if seed is None else hashlib.sha256(repr((seed, *purpose)).encode()).digest())
 

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
     """Half the width of Student's 95% interval, which takes two values."""
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
+    def of(cls, values: Sequence[float]) -> Estimate:
         if len(values) < 2:
             return cls(values[0] if values else None, None)
         from scipy.special import stdtrit

@@ -66,7 +66,7 @@ def anchored(table: Table, folder: Path) -> Table:
     return table | {name: _with_own_code(table[name], folder) for name in _WITH_CODE if name in table}
 
 
-def with_absolute_paths(experiment: "Experiment") -> "Experiment":
+def with_absolute_paths(experiment: Experiment) -> Experiment:
     """Parts and functions of the user's own are anchored when they are read, so only these are left."""
     table, changes = anchored(experiment.table(), Path()), dict[str, Any]()
     for name, key in (*_FILES, ("leave_out", "grid"), ("compare", "settings")):

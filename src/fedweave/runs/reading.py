@@ -125,7 +125,7 @@ def _assignment(text: str) -> tuple[str, Any]:
         raise ValueError(f"--set takes KEY=VALUE, such as method.local.lr=0.1, not {text!r}")
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except tomllib.TOMLDecodeError, RecursionError:
         text = value.strip()  # text needs no quotes, even in a list
         if text.lower() == "none":
             return key, [] if key.strip().lower() == "method.stages" else None

@@ -136,7 +136,7 @@ class Cells:
         for at in own.arg_unique():
             try:
                 moment = parse(own[at], years, dayfirst=day_first and is_short[at], ignoretz=True)
-            except (ValueError, OverflowError):
+            except ValueError, OverflowError:
                 raise self._refusal(cells, places[at], "which is no date in the calendar") from None
             seconds[own[at]] = int((moment - _EPOCH).total_seconds())
         return own.replace_strict(seconds, return_dtype=pl.Int64)

@@ -36,7 +36,7 @@ class Table(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.columns.shape
 
-    def summaries(self, rows: np.ndarray, least_rows: int = _LEAST_ROWS) -> "list[Summary]":
+    def summaries(self, rows: np.ndarray, least_rows: int = _LEAST_ROWS) -> list[Summary]:
         chosen = pl.Series(np.sort(rows))
         return on_all_cores(
             lambda name: Summary.of(self.columns[name].gather(chosen), self.kinds[name], least_rows), [*self.kinds]

@@ -30,7 +30,7 @@ class _Letter(NamedTuple):
     parts: Parts
     insists: bool
     largest: int
-    future: "Future[Parts]"
+    future: Future[Parts]
 
 
 class Courier:
@@ -52,7 +52,7 @@ class Courier:
             raise OSError(f"the connection to Flower's SuperLink broke: {self._error}") from self._error
         return self._online
 
-    def send(self, name: str, parts: Parts, insists: bool, largest: int) -> "Future[Parts]":
+    def send(self, name: str, parts: Parts, insists: bool, largest: int) -> Future[Parts]:
         self._posted.append(letter := _Letter(name, parts, insists, largest, Future()))
         self._wake.set()
         return letter.future
@@ -121,7 +121,7 @@ class Courier:
             if (reply := fetch(self._run, tree, watch)).has_error():
                 raise Unanswered
             _settle(letter, parts_in(reply.content))
-        except (Unanswered, ObjectPullError):
+        except Unanswered, ObjectPullError:
             self._lose(letter)
         except OverflowError:
             _settle(letter, ValueError(f"its reply has over {letter.largest:,} bytes"))

@@ -9,7 +9,7 @@ import threading
 _LAST_SECONDS = 10
 
 
-def _stop_at_end_of_input(program: "subprocess.Popen[bytes]") -> None:
+def _stop_at_end_of_input(program: subprocess.Popen[bytes]) -> None:
     os.read(0, 1)
     program.terminate()
     threading.Event().wait(_LAST_SECONDS)

@@ -39,7 +39,7 @@ class Region:
     owner: Any = field(default=None, compare=False)
     """Keeps memory at a fixed address alive."""
 
-    def part(self, first: int, size: int | None = None) -> "Region":
+    def part(self, first: int, size: int | None = None) -> Region:
         size = self.size - first if size is None else size
         if not 0 <= first <= first + size <= self.size:
             raise IndexError(f"values {first} to {first + size} lie outside a region of {self.size}")

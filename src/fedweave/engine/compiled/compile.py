@@ -40,7 +40,7 @@ class Plans:
             except Exception as error:  # a call in a form that its layer does not take, or a model that resists tracing
                 raise Unsupported(f"it could not be compiled ({type(error).__name__}: {error})") from error
 
-    def fitted(self, buffers: Mapping[str, Tensor]) -> "Plans":
+    def fitted(self, buffers: Mapping[str, Tensor]) -> Plans:
         """Buffers that training leaves alone are built into the plans, and a checkpoint may bring other values."""
         given = {name: buffers[name] for name in self._constants}
         if not all(given[name] is own or torch.equal(given[name], own) for name, own in self._constants.items()):

@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     """How many values each of BatchNorm's has, in the order in which they lie."""
 
     @classmethod
-    def of(cls, model: nn.Module, view: FlatView) -> "Layout":
+    def of(cls, model: nn.Module, view: FlatView) -> Layout:
         vectors = Region(Register.WEIGHTS, 0, view.size), Region(Register.INTO, 0, view.size)
         parameters = {
             slot.name: Parameter(
@@ -89,7 +89,7 @@ class Plan:
         self.reuses_weights = any(builder.uses[slot.name] > 1 for slot in view.slots)
         self.prepare, self.finish = Program(builder.prepare), Program(builder.finish)
 
-    def holding(self, rows: int) -> "Plan":
+    def holding(self, rows: int) -> Plan:
         """This plan or, if such a batch must be one pass and does not fit, one for the next power of two."""
         if rows <= self.capacity or not self.joins_rows:
             return self

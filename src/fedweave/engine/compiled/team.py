@@ -1,7 +1,6 @@
 """The compiled path's workers: one per thread, all in this process."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from fedweave.core.cores import Assist
 from fedweave.engine.chunks import CHUNKS
@@ -11,8 +10,6 @@ from fedweave.engine.compiled.worker import CompiledWorker
 from fedweave.engine.job import Job
 from fedweave.engine.kernels.runner import Runner
 from fedweave.engine.worker import Trainer
-
-Result = TypeVar("Result")
 
 _WORTH_SHARING = 50_000_000  # multiplications in a pass, which take about a millisecond
 # A chunk costs a sum of the weights and some Python. Where a row costs many times that, there are enough for 64 cores.
@@ -42,7 +39,7 @@ class CompiledTeam:
     def ready(self, lane: int) -> bool:
         return True
 
-    def run(self, lane: int, work: Callable[[Trainer], Result]) -> Result:
+    def run[Result](self, lane: int, work: Callable[[Trainer], Result]) -> Result:
         if lane not in self._workers:  # made on its own thread, so that its memory lies near its core
             self._workers[lane] = CompiledWorker(self._job, self._plans, self._runner(lane))
         return work(self._workers[lane])

@@ -91,7 +91,7 @@ def _serve(pipe: Connection, job: Shared, default_dtype: torch.dtype) -> None:
     with use_cores(1), suppress(EOFError, ConnectionError):
         try:
             _answer(pipe, GeneralWorker(job.load()))
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise
         except Exception as error:
             pipe.send_bytes(dumps((f"{type(error).__name__}: {error}", None)))

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from fedweave.core.cores import Assist
 from fedweave.engine.chunks import CHUNKS
@@ -15,8 +14,6 @@ from fedweave.engine.general.transfer import Shared, dumps
 from fedweave.engine.general.worker import GeneralWorker
 from fedweave.engine.job import Job
 from fedweave.engine.worker import Trainer
-
-Result = TypeVar("Result")
 
 _PATIENCE_SECONDS = 0.25  # a job that is done by then would end before any child is up
 
@@ -68,7 +65,7 @@ class GeneralTeam:
             self._folder.cleanup()
         self._shared = None
 
-    def run(self, lane: int, work: Callable[[Trainer], Result]) -> Result:
+    def run[Result](self, lane: int, work: Callable[[Trainer], Result]) -> Result:
         if lane:
             try:
                 self._children[lane].loss = self._current_loss()

@@ -6,14 +6,14 @@ lowers these portable operations to AVX-512, AVX2 or NEON.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import config
 from numba.core import cgutils
 
-Builder: TypeAlias = Any
-Value: TypeAlias = Any
+type Builder = Any
+type Value = Any
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _ENABLED = set(_FEATURES.split(",")) if config.ENABLE_AVX else set()

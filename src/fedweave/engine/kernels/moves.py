@@ -59,7 +59,9 @@ def _transpose_tile(_: Any, adds: Any, target: Any, origin: Any) -> Any:
                 builder.store(ir.load(builder, source, ir.element(builder, source_rows, WORD(i)), in_row), slot)
         vectors = [builder.load(slot) for slot in slots]
         for _ in range(LANES.bit_length() - 1):
-            evens, odds = zip(*map(ir.halves, [builder] * LANES, vectors[::2], vectors[1::2]), strict=True)
+            evens, odds = zip(
+                *map(ir.halves, [builder] * (LANES // 2), vectors[::2], vectors[1::2], strict=True), strict=True
+            )
             vectors = [*evens, *odds]
         for j, vector in enumerate(vectors):
             with builder.if_then(builder.icmp_signed("<", WORD(j), width), likely=True):

@@ -173,6 +173,6 @@ class Runner:
     def run(self, frames: bytes, count: int) -> None:
         self._run(self._own, frames, count)
 
-    def assist(self, other: "Runner", parts: int = 1000) -> None:
+    def assist(self, other: Runner, parts: int = 1000) -> None:
         """Until it has done that many parts of the other's instructions, or none has been offered for a while."""
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(_assist.compiled.address)(self._own, other._own, parts)

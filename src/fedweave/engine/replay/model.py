@@ -104,7 +104,7 @@ class ModelReplay(Replay):
         try:
             with warnings.catch_warnings(action="error"):
                 self._rehearse(2)
-        except (RuntimeError, ValueError, Warning):  # a branch on values, or an operation with no batched form
+        except RuntimeError, ValueError, Warning:  # a branch on values, or an operation with no batched form
             return 1
         return count
 

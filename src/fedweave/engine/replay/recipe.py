@@ -41,7 +41,7 @@ class _Symbolic(Workspace):
         self.calls_made = 0
         self.size, self._gradients, self._calls = rows, gradients, calls
 
-    def run(self, program: LocalProgram) -> "_Symbolic":
+    def run(self, program: LocalProgram) -> _Symbolic:
         self._program = type(program).__name__
         program(self, None)
         return self

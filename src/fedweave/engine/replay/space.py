@@ -61,7 +61,7 @@ class Space:
             try:
                 with warnings.catch_warnings(action="error"):
                     torch.testing.assert_close(self._table_by_vmap(output[:1]), self._table(output[:1]), equal_nan=True)
-            except (RuntimeError, ValueError, AssertionError, Warning):
+            except RuntimeError, ValueError, AssertionError, Warning:
                 self._by_label = self._table
         self._shapes = x.shape[1:], (y if self._targets else output).shape[1:]
 

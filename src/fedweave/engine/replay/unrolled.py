@@ -66,7 +66,7 @@ class Unrolled(Replayer):
         else:
             loss = self._objective(point, {name: values[0] for name, values in buffers.items()}, x[0], y[0])
         found = torch.autograd.grad(loss, list(point.values()), create_graph=x.requires_grad, allow_unused=True)
-        filled = map(_as_applied, found, point.values(), self._hooks)
+        filled = map(_as_applied, found, point.values(), self._hooks, strict=True)
         flat = torch.cat([gradient.reshape(len(x), -1) for gradient in filled], 1).to(self._start.dtype)
         return flat, [gradient is not None for gradient in found]
 

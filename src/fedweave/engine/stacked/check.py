@@ -53,7 +53,7 @@ def _difference(job: Job, loss: Loss) -> str | None:
         now = _float_buffers(model)
         if not all(torch.equal(now[name], old) for name, old in others.items() if name not in stacked.statistics):
             return "a buffer other than BatchNorm's changes in training"
-        if not all(map(torch.equal, parameters, job.view.split(weights[at]))):
+        if not all(map(torch.equal, parameters, job.view.split(weights[at]), strict=True)):
             return "the model changes its own weights"
         floor = 1e-3 * torch.stack([each.norm() for each in expected]).norm()
         pairs = [(0 if own is None else own[at], wanted) for own, wanted in zip(gradients, expected, strict=True)]

@@ -2,16 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
-
-Value = TypeVar("Value")
 
 
 class _Abandoned(BaseException):
     """Ends a program when another has failed."""
 
 
-class Relay(Generic[Value]):
+class Relay[Value]:
     """Each program has a thread, but only one runs at a time, and always in the same order."""
 
     def __init__(self, programs: Sequence[Callable[[], Value]]) -> None:

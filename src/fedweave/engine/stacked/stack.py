@@ -112,7 +112,10 @@ class Stack:
 
     def _stage(self, batch: int, sources: Sequence[Rows], places: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
         """Send rows that are not in the pool, to addresses that stay the same."""
-        taken = [torch.cat(each) for each in zip(*map(lambda rows, own: rows.take(own), sources, places), strict=True)]
+        taken = [
+            torch.cat(each)
+            for each in zip(*map(lambda rows, own: rows.take(own), sources, places, strict=True), strict=True)
+        ]
         if batch not in self._staged:
             x, y = (own.new_zeros(self.capacity * batch, *own.shape[1:], device=self._job.device) for own in taken)
             self._staged[batch] = x, y

@@ -1,7 +1,6 @@
 """A device's workers, and which of them trains."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -12,8 +11,6 @@ from fedweave.engine.stacked.check import obstacle
 from fedweave.engine.stacked.single import DeviceWorker
 from fedweave.engine.stacked.worker import StackedWorker, capacity_for
 from fedweave.engine.worker import Trainer
-
-Result = TypeVar("Result")
 
 
 class DeviceTeam:
@@ -40,7 +37,7 @@ class DeviceTeam:
     def ready(self, lane: int) -> bool:
         return False
 
-    def run(self, lane: int, work: Callable[[Trainer], Result]) -> Result:
+    def run[Result](self, lane: int, work: Callable[[Trainer], Result]) -> Result:
         return work(self._single)
 
     def rest(self) -> None:

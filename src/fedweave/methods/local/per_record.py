@@ -60,7 +60,7 @@ def require_separate_rows(model: nn.Module, x: Inputs, y: Tensor) -> None:
             found = torch.cat([parameter.grad_sample[1].flatten() for parameter in reached])
         alone = row_losses(model, _probe, each(lambda rows: rows[1:2], x), y[1:2]).sum()
         expected = torch.cat([each.flatten() for each in torch.autograd.grad(alone, reached)])
-    if not all(map(torch.equal, buffers, model.buffers())):
+    if not all(map(torch.equal, buffers, model.buffers(), strict=False)):
         raise ValueError("dp-sgd cannot train a model whose buffers change as it runs, since they would get no noise")
     if not found.dist(expected) <= _TOLERANCE * expected.norm():
         raise ValueError(

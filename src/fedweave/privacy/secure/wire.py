@@ -70,14 +70,14 @@ class Keys(NamedTuple):
     def open(self, use: str, envelope: Bytes, context: bytes) -> bytes:
         try:
             return _SUITE.decrypt(envelope, self.opening, info=_for(use, context))
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise Refusal(f"the envelope of {use} does not open") from None
 
 
 def verify(public: bytes, use: str, content: Bytes, signature: Bytes) -> None:
     try:
         Ed25519PublicKey.from_public_bytes(public[:32]).verify(signature, _for(use, content))
-    except (InvalidSignature, ValueError):
+    except InvalidSignature, ValueError:
         raise Refusal(f"the signature on {use} is forged") from None
 
 

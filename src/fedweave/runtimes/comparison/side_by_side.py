@@ -74,7 +74,7 @@ class SideBySide:
             for journey in order:
                 journey.close()
 
-    def _begin(self, trial: Trial) -> "_Journey":
+    def _begin(self, trial: Trial) -> _Journey:
         """Callbacks may read and stop any round. A ledger must have each release on disk before it is trained.
 
         A pickled model loses its parameters' hooks, which only a job carries.
@@ -93,7 +93,7 @@ class SideBySide:
             found = self._shipments[id(population)] = _Shipment(population, self._pool.store(population, _WHAT))
         return found
 
-    def _send(self, journey: "_Journey") -> Future[_Leg | str]:
+    def _send(self, journey: _Journey) -> Future[_Leg | str]:
         trial, simulation = journey.trial, journey.simulation
         residents: dict[str, Any] = {name: each.resident for name, each in journey.shipments.items()}
         settings = trial.settings.model_copy(update={"workers": 1, "engine": simulation.engine.path})

@@ -35,7 +35,7 @@ def noise_plan(job: Job, privacy: Privacy | None, rounds: int) -> NoisePlan | No
     return NoisePlan.of(privacy, rounds, clients, schedule.turns_needed(rounds, clients), rate, ratio)
 
 
-def accounts_of(job: Job, plan: NoisePlan | None) -> "ClientAccounts | SiteAccounts | None":
+def accounts_of(job: Job, plan: NoisePlan | None) -> ClientAccounts | SiteAccounts | None:
     if plan:
         return ClientAccounts(plan, job.train.has_data)
     return SiteAccounts(local, job.train) if isinstance(local := job.pipeline.local, DpSgd) else None

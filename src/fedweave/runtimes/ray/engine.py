@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from fedweave.core.cores import TreeSum, Value
+from fedweave.core.cores import TreeSum
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.engine.chunks import CHUNKS, branches
@@ -124,7 +124,7 @@ class RayEngine(Engine):
             self._models[model] = self._pool.store(model, "the model")
         return self._models[model]
 
-    def _spread(self, work: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
+    def _spread[Value](self, work: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
         pool = self._pool
         if not self._job.classifies:  # a callback may have changed what the loss reads, such as an annealed weight
             parcel = packed(self._job.loss, "the loss")
@@ -169,7 +169,7 @@ class _Station:
         return self._engine.score_chunks(model, chunks, request)
 
 
-def _at_station(station: _Station, loss: Loss | None, method: Callable[..., Value], *arguments: Any) -> Value:
+def _at_station[Value](station: _Station, loss: Loss | None, method: Callable[..., Value], *arguments: Any) -> Value:
     if loss is not None:
         vars(station.job)["loss"] = loss  # in place, since the engine's worker holds the job
     return method(station, *arguments)

@@ -17,7 +17,7 @@ import ray
 import torch
 from ray.exceptions import GetTimeoutError, RayError
 
-from fedweave.core.cores import Cores, Value, available_cores
+from fedweave.core.cores import Cores, available_cores
 from fedweave.core.errors import TrainingError
 from fedweave.runtimes.ray.actor import Actor, Reply, resident
 from fedweave.runtimes.ray.connection import connected
@@ -67,7 +67,7 @@ class Pool:
         self._stored[stored.key] = stored
         return stored
 
-    def call(self, function: Callable[[], Value], needs: Iterable[Resident], what: str) -> Value:
+    def call[Value](self, function: Callable[[], Value], needs: Iterable[Resident], what: str) -> Value:
         """`function()` on an actor. It `needs` the stored values that it refers to, and must be safe to repeat."""
         parcel, needed = packed(function, what), set(needs)
         with self._lock:

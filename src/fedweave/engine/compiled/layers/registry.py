@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn import functional as F
@@ -30,11 +30,9 @@ class Operands(Enum):
 
 LAYERS: dict[Any, tuple[Layer, Operands]] = {}
 
-_Layer = TypeVar("_Layer", bound=Layer)
 
-
-def lowers(*functions: Any, operands: Operands = Operands.FIRST) -> Callable[[_Layer], _Layer]:
-    def register(layer: _Layer) -> _Layer:
+def lowers[Own: Layer](*functions: Any, operands: Operands = Operands.FIRST) -> Callable[[Own], Own]:
+    def register(layer: Own) -> Own:
         LAYERS.update(dict.fromkeys(functions, (layer, operands)))
         return layer
 
