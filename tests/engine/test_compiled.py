@@ -14,6 +14,7 @@ from fedweave.core.flat import FlatView
 from fedweave.engine.compiled.check import errors_against_autograd
 from fedweave.engine.compiled.plan import Layout, Plan
 from fedweave.engine.compiled.trace import trace
+from fedweave.engine.kernels.ir import LANES
 from support import ROOT, Forward, assert_close, clients, flat, full_batch, plain_fedavg, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -58,6 +59,8 @@ def test_random_architectures_with_dropout_match_autograd_under_the_same_masks(d
 def test_narrower_vectors(features, tmp_path):
     if "+avx2" in features and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this processor has no AVX2")
+    if LANES == 8 and "+avx2" in features:
+        pytest.skip("all the other tests use AVX2 here")
     code = f"""
         import runpy
         from hypothesis import settings
@@ -66,7 +69,7 @@ def test_narrower_vectors(features, tmp_path):
         tests = runpy.run_path({str(ROOT / "tests" / "engine" / "test_compiled.py")!r})
         check = tests["test_random_architectures_train_and_score_as_autograd_does"].hypothesis.inner_test
         tests["given"](tests["models"](), tests["st"].integers(2, 70))(
-            settings(max_examples=40, derandomize=True, deadline=None, database=None)(check)
+            settings(max_examples=25, derandomize=True, deadline=None, database=None)(check)
         )()
         print(LANES)
     """

@@ -3,6 +3,7 @@
 import copy
 import random
 import threading
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedweave.core import device_linalg
 from fedweave.engine.stacked import worker
 from fedweave.engine.stacked.convolution import convolve
 from fedweave.methods.presets import PRESETS
-from support import fedweave
+from support import fedweave, python
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this needs a CUDA device")
 SIZES = 23, 1, 9, 61, 20, 5, 0, 21
@@ -221,19 +222,38 @@ def test_passes_over_a_matrix_are_numpys(device, monkeypatch):
     np.testing.assert_allclose(device_linalg.middle_means(matrix, 2).cpu(), np.median(rows[:5].numpy(), 0))
 
 
+def assert_kernels_match_float64(device, convolution):
+    for channels, side, stride, padding in (((3, 70), 3, 2, 1), ((20, 6), 5, 1, 0)):
+        x, weight = torch.randn(3, 2, channels[0], 9, 10), torch.randn(2, channels[1], channels[0], side, side)
+        own, wide = (
+            [each.to(to, copy=True).requires_grad_() for each in (x, weight)] for to in (device, torch.float64)
+        )
+        found = convolution(*own, stride, padding)
+        expected = torch.stack([F.conv2d(wide[0][:, at], wide[1][at], None, stride, padding) for at in range(2)], 1)
+        assert "_Convolution" in found.grad_fn.name() or not find_spec("triton")
+        slope = torch.randn_like(expected)
+        found, expected = (
+            [out, *torch.autograd.grad(out, at, slope.to(out))] for out, at in ((found, own), (expected, wide))
+        )
+        assert all((one.cpu() - other).norm() < 2e-6 * other.norm() for one, other in zip(found, expected, strict=True))
+
+
 @needs_gpu
-@pytest.mark.parametrize(("channels", "side", "stride", "padding"), [((3, 70), 3, 2, 1), ((20, 6), 5, 1, 0)])
-def test_convolution_kernels_match_float64(channels, side, stride, padding):
-    x, weight = torch.randn(7, 3, channels[0], 13, 10), torch.randn(3, channels[1], channels[0], side, side)
-    own, wide = ([each.to(to).requires_grad_() for each in (x, weight)] for to in ("cuda", torch.float64))
-    found = convolve(*own, None, stride, padding)
-    expected = torch.stack([F.conv2d(wide[0][:, at], wide[1][at], None, stride, padding) for at in range(3)], 1)
-    assert "_Convolution" in found.grad_fn.name() or not find_spec("triton")
-    slope = torch.randn_like(expected)
-    found, expected = (
-        [out, *torch.autograd.grad(out, at, slope.to(out))] for out, at in ((found, own), (expected, wide))
-    )
-    assert all((one.cpu() - other).norm() < 2e-6 * other.norm() for one, other in zip(found, expected, strict=True))
+def test_convolution_kernels_on_a_gpu():
+    assert_kernels_match_float64("cuda", lambda x, weight, *settings: convolve(x, weight, None, *settings))
+
+
+@pytest.mark.skipif(not any(distributions(name="triton")), reason="Triton comes with PyTorch's CUDA builds for Linux")
+def test_convolution_kernels_in_tritons_interpreter(tmp_path):
+    code = f"""
+        import runpy, sys
+
+        sys.modules.pop("triton", None)
+        from fedweave.engine.stacked.convolution import _Convolution
+
+        runpy.run_path({__file__!r})["assert_kernels_match_float64"]("cpu", _Convolution.apply)
+    """
+    python(code, tmp_path, TRITON_INTERPRET="1")
 
 
 @needs_gpu

@@ -13,7 +13,7 @@ from fedweave.core.messages import Answer, Delivery, Report, Task
 from fedweave.core.parts import Need
 from fedweave.deploy import protocol as says
 from fedweave.deploy.form import Agreement
-from fedweave.deploy.mail import Mail, Reply, Sent, Unanswered
+from fedweave.deploy.mail import Mail, Sent, Unanswered
 from fedweave.deploy.protocol import Letter, as_block, checked, model_block, model_in, tensors_in
 from fedweave.engine.engine import Engine
 from fedweave.engine.job import Job
@@ -112,7 +112,7 @@ class Sites:
     def close(self) -> None:
         self.after_step(0, {})
 
-    def collect[Value](
+    def collect[Reply: Letter, Value](
         self,
         tasks: Sequence[Task],
         request: Callable[[Task], Letter],

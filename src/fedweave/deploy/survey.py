@@ -6,7 +6,7 @@ from pathlib import Path
 from fedweave.core.files import read_json, write_bytes, write_json
 from fedweave.deploy import protocol as says
 from fedweave.deploy.form import Agreement, merged
-from fedweave.deploy.mail import Mail, Reply, Unanswered
+from fedweave.deploy.mail import Mail, Unanswered
 from fedweave.deploy.plan import Plan
 from fedweave.deploy.protocol import Letter
 from fedweave.deploy.totals import fewest_founders, unmasked
@@ -65,7 +65,7 @@ def _described(plan: Plan, mail: Mail) -> dict[str, object]:
     return {"form": form.model_dump(mode="json"), "founders": founders, "rows": rows}
 
 
-def _from_each(mail: Mail, names: Iterable[str], letter: Letter, kind: type[Reply]) -> dict[str, Reply]:
+def _from_each[Reply: Letter](mail: Mail, names: Iterable[str], letter: Letter, kind: type[Reply]) -> dict[str, Reply]:
     letters, replies = {name: mail.send(name, letter, insists=True) for name in names}, {}
     for name, sent in letters.items():
         try:

@@ -13,6 +13,7 @@ _MOST_VALUES = 1 << 28  # the kernels' offsets have 32 bits
 _WIDEST_FILTER = 15  # its lines and columns have a bit each
 _PART_PIXELS = 256
 _MOST_PARTS = 128
+_FUSED = {"enable_fp_fusion": True}  # Triton warns unless it is told
 
 
 def convolve(
@@ -89,7 +90,9 @@ def _product(x: Tensor, weight: Tensor, shape: tuple[int, ...], stride: int, pad
     out = x.new_empty(rows, clients, *shape)
     grid = math.ceil(rows * shape[1] * shape[2] / pixels), math.ceil(shape[0] / outputs), clients
     form = *x.shape[2:], *shape, weight.shape[-1], stride, padding, backward
-    kernel[grid](x, weight, out, rows, *x.stride()[:2], weight.stride(0), *form, pixels, outputs, 16, num_stages=2)
+    kernel[grid](
+        x, weight, out, rows, *x.stride()[:2], weight.stride(0), *form, pixels, outputs, 16, num_stages=2, **_FUSED
+    )
     return out
 
 
@@ -102,5 +105,5 @@ def _filter_gradient(x: Tensor, gradient: Tensor, shape: torch.Size, stride: int
     parts = x.new_empty(clients, math.ceil(blocks / span), *shape[1:])
     grid = math.ceil(shape[2:].numel() / terms) * math.ceil(channels / outputs), parts.shape[1], clients
     form = *x.shape[2:], *gradient.shape[2:], shape[-1], stride, padding
-    kernel[grid](x, gradient, parts, rows, *x.stride()[:2], span, *form, pixels, outputs, terms, num_warps=2)
+    kernel[grid](x, gradient, parts, rows, *x.stride()[:2], span, *form, pixels, outputs, terms, num_warps=2, **_FUSED)
     return parts.sum(1)
