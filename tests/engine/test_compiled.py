@@ -1,6 +1,7 @@
 import platform
 import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,8 +125,8 @@ def counting(model, x):
     return model.a(x)
 
 
-def unusual(function):
-    return Forward(function, a=nn.Linear(6, 3), calls=0)
+def unusual(function, calls=0):
+    return Forward(function, a=nn.Linear(6, 3), calls=calls)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,9 @@ def unusual(function):
         (unusual(lambda m, x: m.a(x.flip(0)).flip(0)), "mixes the rows"),
         (unusual(lambda m, x: m.a(x) + m.a(x).detach()), "detaches"),
         (unusual(counting), "its own attributes"),
+        (unusual(counting, torch.zeros(1)), "its own attributes"),
+        (unusual(lambda m, x: m.a(x if m.calls.random() < 2 else -x), np.random.default_rng(0)), "its own attributes"),
+        (unusual(lambda m, x: m.a(x + 1e-45)), "take for zero"),
     ],
 )
 def test_what_the_kernels_cannot_reproduce_takes_the_general_path(model, reason):
@@ -152,6 +156,13 @@ def test_what_the_kernels_cannot_reproduce_takes_the_general_path(model, reason)
     assert_close(flat(result.model), plain_fedavg(model, train, 2))
     with pytest.raises(ValueError, match="cannot take the compiled path"):
         fw.simulate(model, train, engine="compiled")
+
+
+def test_a_branch_on_a_large_batch_is_found():
+    result = fw.simulate(
+        unusual(lambda m, x: m.a(x if len(x) < 50 else -x)), clients([60]), method=full_batch(), rounds=1
+    )
+    assert result.engine == ("general", "what it computes depends on the batch size")
 
 
 def test_a_layer_with_no_kernel_is_left_to_torch_only_where_the_others_outweigh_it():

@@ -14,7 +14,17 @@ from fedweave.engine.compiled.layers.direct import Window
 from fedweave.engine.compiled.layers.winograd import best_tiling
 from fedweave.engine.compiled.plan import Layout, Plan
 from fedweave.engine.compiled.trace import trace
-from support import Forward, assert_close, assert_same_result, clients, flat, full_batch, mlp, plain_fedavg
+from support import (
+    Forward,
+    assert_close,
+    assert_same_result,
+    clients,
+    flat,
+    full_batch,
+    mlp,
+    plain_fedavg,
+    with_weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
@@ -131,10 +141,11 @@ def test_many_filters_on_few_pixels():
         nn.Upsample(scale_factor=1.5, mode="bilinear"),
         nn.InstanceNorm2d(4, affine=True),
         Forward(lambda _, x: x.max(2).values),
+        Forward(lambda _, x: torch.where(x > 0, x, x / 4)),
         Forward(lambda _, x: x.clamp_(-0.3, 0.4)),
         Forward(lambda _, x: F.pad(x, (1, 0), value=2.0)),
     ],
-    ids=["prelu", "transposed", "upsample", "instance", "max", "in place", "pad"],
+    ids=["prelu", "transposed", "upsample", "instance", "max", "where", "in place", "pad"],
 )
 def test_unusual_layers_among_kernels(layer):
     model = image_model(nn.Conv2d(2, 4, 3), layer, nn.Tanh(), shape=(2, 6, 5))
@@ -186,3 +197,37 @@ def test_cores_that_share_one_client_change_no_bit(monkeypatch):
         assert_same_result(
             *(fw.simulate(model, train, train, rounds=2, workers=count, engine="compiled") for count in (1, 3))
         )
+
+
+def test_a_blank_patch_opens_no_relu():
+    layers = nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()
+    model = image_model(*layers, shape=(1, 12, 12))
+    for layer in layers[::2]:
+        nn.init.zeros_(layer.bias)
+    train = [((x > 2).float(), y) for x, y in clients([21], (1, 12, 12))]
+    found = fw.simulate(model, train, method=full_batch(), rounds=1, engine="compiled").model
+    expected = with_weights(model, plain_fedavg(model, train))
+    assert found[2].bias.dist(expected[2].bias) < 0.02 * expected[2].bias.norm()
+
+
+def test_many_small_parts_of_a_step_are_not_rounded_away():
+    parts = {"words": nn.Embedding(4, 16), "places": nn.Parameter(torch.randn(50, 16)), "norm": nn.LayerNorm(16)}
+    model = Forward(lambda m, x: m.head(m.norm(m.words(x) + m.places).tanh().mean(1)), head=nn.Linear(16, 3), **parts)
+    train = [(torch.randint(4, (200, 50)), torch.randint(3, (200,)))]
+    method, wide = fw.Method(local=fw.LocalSgd(lr=0.003, batch_size=200)), copy.deepcopy(model).double()
+    exact, torchs, ours = (
+        fw.simulate(own, train, method=method, rounds=1, engine=path).model.state_dict()
+        for own, path in ((wide, "general"), (model, "general"), (model, "compiled"))
+    )
+    assert all(
+        ours[name].dist(exact[name]) < 1.5 * torchs[name].dist(exact[name])
+        for name in ("words.weight", "places", "norm.weight")
+    )
+
+
+def test_zero_over_almost_zero():
+    def shares(model, x):
+        scores = model.inner(x).exp() * x[:, :1].relu()
+        return scores / (scores.sum(1, keepdim=True) + 1e-20)
+
+    assert_trains_as_torch_does(Forward(shares, inner=nn.Linear(6, 3)), clients([30]))

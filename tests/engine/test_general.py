@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fedweave as fw
 from fedweave.engine.general.team import GeneralTeam
@@ -194,8 +195,12 @@ def test_answers_briefs_and_personal_models_do_not_depend_on_the_process(name, m
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 def test_layers_that_are_handed_to_onednn_train_as_in_a_plain_loop(monkeypatch):
     def layers(model, x):
-        hidden = torch.addmm(model.shift, model.first(x).relu_(), model.turned)
-        return model.last(hidden.unflatten(1, (2, 5))).sum(1)
+        hidden = torch.addmm(
+            model.shift,
+            F.linear(x, model.first.weight, model.shift[:8].repeat_interleave(2)[::2]).relu_(),
+            model.turned,
+        )
+        return checkpoint(model.last, hidden.unflatten(1, (2, 5)), use_reentrant=False).sum(1)
 
     monkeypatch.setattr("fedweave.engine.general.onednn._least_weights", lambda: 1)
     own = {"shift": nn.Parameter(torch.randn(10)), "turned": nn.Parameter(torch.randn(8, 10))}

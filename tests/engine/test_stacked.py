@@ -65,6 +65,14 @@ class Forward(nn.Linear):
         return self.function(super().forward(x))
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
 def agree(device, model, data, path="stacked", tolerance=2e-5, **settings):
     settings = {"method": "fedavg", "rounds": 2, "workers": 1} | settings
     expected = fw.simulate(model, data, data, engine="general", **settings)
@@ -129,6 +137,12 @@ def test_losses_never_see_padding(device, loss, real):
     agree(device, dense(), clients(real=real), loss=loss)
 
 
+def test_an_embeddings_padding_row_stays(device):
+    model = nn.Sequential(nn.Embedding(4, 5, padding_idx=0), nn.Flatten(), nn.Linear(30, 3))
+    found = agree(device, model, [(x.abs().long().clamp(max=3), y) for x, y in clients()])
+    assert not found.model[0].weight[0].any()
+
+
 def test_all_clients_are_scored_in_one_pass(device):
     model, passes = dense(), []
     model.register_forward_hook(lambda module, _, output: None if module.training else passes.append(len(output)))
@@ -185,6 +199,7 @@ def test_a_run_repeats_resumes_and_leaves_the_caller_be(device, tmp_path):
         (Forward(lambda out: out if out.sum() > 0 else -out), "cannot be batched"),
         (Forward(lambda out: out - out.mean(0) / 2), "differs from autograd"),
         (Forward(lambda out: out * (1 + 1e-9 * random.random())), "random by other means"),
+        (Counting(6, 3), "its own attributes"),
         (dense(nn.BatchNorm1d(8, momentum=None)), "counts batches"),
     ],
 )

@@ -166,6 +166,30 @@ class Builder:
         learns = any(source.learns if isinstance(source, Buffer) else source and source.step for source in sources)
         return Buffer(self.scratch(size * self.capacity), size, self.training and learns)
 
+    def batch_total(self, size: int) -> Region:
+        """A region that starts each batch at zero."""
+        total = self.scratch(size)
+        with self.writing(self.prepare):
+            self.run(vectors.clear, out=total, size=size)
+        return total
+
+    def gathered(self, step: Region) -> Region:
+        """Stands in for a parameter's step that comes in many parts, each of which alone might be rounded away."""
+        total = self.batch_total(step.size)
+        with self.writing(self.finish):
+            self.run(vectors.blend, out=step, size=step.size, a=1.0, x=step, b=1.0, y=total)
+        return total
+
+    def add_rows(self, step: Region, rows: Region, count: int) -> None:
+        """Add to a bias's step the `count` parts that each row of the pass has."""
+        self.run(
+            vectors.add_rows,
+            out=self.gathered(step) if count > 1 else step,
+            width=step.size,
+            x=rows,
+            rows=per_row(count),
+        )
+
     def or_filled(self, parameter: Parameter | None, size: int, value: float = 0.0) -> Parameter:
         """`parameter`, or a frozen stand-in where the layer has none."""
         if parameter is None:

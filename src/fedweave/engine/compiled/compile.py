@@ -15,6 +15,9 @@ from fedweave.engine.compiled.trace import statistics_of, trace
 from fedweave.engine.job import Job
 from fedweave.engine.rows import DriftingRows, TensorRows
 
+_LARGE_OUTPUT = 1 << 18  # bytes for a row, as a language model makes
+_MOST_TRACED = 512  # rows
+
 
 class Plans:
     """Raises `Unsupported`, with the reason, where the job must take the general path."""
@@ -67,8 +70,8 @@ def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
     model.train(training)
     for module in model.modules() if job.freezes_buffers else ():
         module.training &= not getattr(module, "track_running_stats", False)
-    graph = trace(model, tuple(x.shape[1:]), x.dtype == torch.int64)
     batch = getattr(job.pipeline.local, "batch_size", None) if training else None
+    graph = trace(model, tuple(x.shape[1:]), x.dtype == torch.int64, _traced_sizes(job, batch))
     batch = batch if isinstance(batch, int) else USUAL_ROWS
     # Any other loss needs the whole batch's outputs, and earlier passes would have to run again.
     least_rows = min(batch, USUAL_ROWS) if training and not job.classifies else 1
@@ -77,6 +80,13 @@ def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
     if plan.token_limits is not None:
         _require_known_tokens(job, plan.token_limits)
     return plan
+
+
+def _traced_sizes(job: Job, batch: int | str | None) -> list[int]:
+    """The largest batch to come is among them, or there could be a branch on a size that no trace reaches."""
+    first = 37 if job.output_bytes < _LARGE_OUTPUT else 7
+    largest = min(int(job.train.sizes.max()), batch if isinstance(batch, int) else _MOST_TRACED, _MOST_TRACED)
+    return [first, 2, 1, *[largest] * bool(batch and largest > first)]
 
 
 def _require_known_tokens(job: Job, limits: np.ndarray) -> None:

@@ -4,30 +4,32 @@ The model really runs, so modules, functional calls and arithmetic on shapes all
 another run differ from the recording (values read in Python, hooks, random branches, state) is refused.
 """
 
+from collections.abc import Sequence
 from traceback import walk_tb
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedweave.core.randomness import global_state
+from fedweave.engine.attributes import attributes_of
 from fedweave.engine.compiled.builder import Unsupported, require
 from fedweave.engine.compiled.graph import Graph
 from fedweave.engine.compiled.recorder import Recorder
 
-_TRACED_ROWS = (37, 2, 1)  # the first shows which axes are the batch
 
+def trace(model: nn.Module, shape: tuple[int, ...], tokens: bool = False, sizes: Sequence[int] = (37, 2, 1)) -> Graph:
+    """The calls that `model` makes, in the mode that it is in, on rows of `shape`. No batch size may change them.
 
-def trace(model: nn.Module, shape: tuple[int, ...], tokens: bool = False) -> Graph:
-    """The calls that `model` makes, in the mode that it is in, on rows of `shape`. No batch size may change them."""
+    The first of the `sizes` shows which axes are the batch, so no other axis should be likely to have that length.
+    """
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     require(not any(getattr(module, name) for module in model.modules() for name in hooks), "it has hooks")
-    before, graphs = (global_state(), _plain_attributes(model)), list[Graph]()
-    for rows in _TRACED_ROWS:
+    before, graphs = (global_state(), attributes_of(model)), list[Graph]()
+    for rows in sizes:
         graphs.append(_record(model, rows, shape, tokens, graphs[0] if graphs else None))
         require(global_state() == before[0], "it draws random numbers other than for dropout")
-        require(_plain_attributes(model) == before[1], "it changes its own attributes as it runs")
+        require(attributes_of(model) == before[1], "it changes its own attributes as it runs")
         require(graphs[-1] == graphs[0], "what it computes depends on the batch size")
     return graphs[0]
 
@@ -37,15 +39,6 @@ def statistics_of(model: nn.Module) -> dict[str, Tensor]:
     norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
     own = {id(values) for norm in norms for values in (norm.running_mean, norm.running_var)}
     return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in own}
-
-
-def _plain_attributes(model: nn.Module) -> list[Any]:
-    """Numbers, counters and buffers. BatchNorm counts batches too, but the server never hears of that."""
-    held = [value for module in model.modules() for value in vars(module).values()]
-    tensors = [each for each in held if isinstance(each, Tensor) and not each.ndim and not each.requires_grad]
-    tensors += [buffer for name, buffer in model.named_buffers() if not name.endswith("num_batches_tracked")]
-    contents = (each.detach().to_dense().reshape(-1).view(torch.uint8).numpy().tobytes() for each in tensors)
-    return [*(value for value in held if isinstance(value, int | float)), *contents]
 
 
 def _record(model: nn.Module, rows: int, shape: tuple[int, ...], tokens: bool, first: Graph | None) -> Graph:

@@ -59,7 +59,7 @@ class CompiledWorker(Worker):
         self._tape.statistics, self._statistics = plans.train.layout.room_for_statistics()
         self._adopt(plans)
         self._addresses = {Vector(at): tensor.data_ptr() for at, tensor in enumerate(self.tensors)}
-        self._steady = self._allocate()
+        self._gathered = self._allocate()
         self._order_addresses: list[int] = []
         self._queued_orders: list[np.ndarray] = []
         self._seed = self._x = self._y = self._measures_at = 0
@@ -115,10 +115,11 @@ class CompiledWorker(Worker):
         arena = self._arenas[plan].address
         source, target = self._addresses[weights], self._addresses[into]
         x, y, order = self._addresses_of(batch)
-        if source == target and (batch.size > plan.capacity or plan.reuses_weights):
-            # An early update would change weights that the rest of the batch has yet to read.
-            source = self._steady.data_ptr()
-            add(_vector_program(vectors.scale), weights=target, into=source, rows=self.job.view.size, scale=1.0)
+        # An early update would change weights that the rest of the batch has yet to read.
+        gathers = source == target and (batch.size > plan.capacity or plan.reuses_weights)
+        if gathers:
+            target = self._gathered.data_ptr()
+            add(_vector_program(vectors.clear), into=target, rows=self.view.size)
         if plan.prepare.parts:
             add(plan.prepare, arena, source)
         if self.job.classifies:
@@ -130,6 +131,17 @@ class CompiledWorker(Worker):
             self._step_with_autograd(plan, source, target, batch, x, order, lr)
         if plan.finish.parts:
             add(plan.finish, arena, source, target)
+        if gathers:
+            add(
+                _vector_program(vectors.blend),
+                0,
+                source,
+                source,
+                target,
+                rows=self.view.size,
+                scale=1.0,
+                other_scale=1.0,
+            )
 
     def _addresses_of(self, batch: Batch) -> tuple[int, int, int]:
         """Of the inputs, the labels, and the batch's places in them."""

@@ -39,6 +39,12 @@ def _is_plain(values: Tensor) -> bool:
     return is_dense and values.is_cpu and values.dtype == torch.float32
 
 
+def _is_transformed() -> bool:
+    """By autocast, by `torch.func`, or by checkpointing, which runs the layer again outside this mode."""
+    is_checkpointed = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_checkpointed or torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active()
+
+
 class _Handover(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -46,7 +52,7 @@ class _Handover(TorchFunctionMode):
         if func in (F.linear, torch.addmm) and len(args) == 3 and not kwargs:
             x, weight, bias = args if func is F.linear else (args[1], args[2].t(), args[0])
             fits = _is_large(weight) and _is_plain(x) and (bias is None or bias.shape == weight.shape[:1])
-            if fits and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active()):
+            if fits and not _is_transformed():
                 return _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
         return func(*args, **kwargs or {})
 
@@ -56,7 +62,9 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         if weight.is_contiguous() and len(x) >= _LEAST_ROWS:
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return torch.ops.mkldnn._linear_pointwise(
+                x, weight, bias if bias is None else bias.contiguous(), "none", [], ""
+            )
         return F.linear(x, weight, bias)
 
     @staticmethod

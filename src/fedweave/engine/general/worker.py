@@ -209,6 +209,8 @@ def _takes_channels_last(job: Job) -> bool:
     """Convolutions are faster in that layout, but a model that calls `view` on their output cannot have it."""
     if not any(isinstance(module, nn.Conv2d) for module in job.model.modules()):
         return False
+    if any(isinstance(module, nn.GroupNorm) for module in job.model.modules()):
+        return False  # there, torch's variance loses its digits where the mean is large
     with borrowed_globals(), torch.enable_grad():
         _, x, y = job.train.two_rows()
         if isinstance(x, dict):

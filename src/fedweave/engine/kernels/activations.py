@@ -49,12 +49,6 @@ def affine(x: Lanes, factor: float, offset: float) -> tuple[Lanes, Lanes]:
 
 
 @inline
-def reciprocal(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
-    value = 1 / x
-    return value, 0 - value * value
-
-
-@inline
 def relu(x: Lanes, a: float, b: float) -> tuple[Lanes, Lanes]:
     return if_above(0, x, 0, x), if_above(x, 0, 1, 0)
 

@@ -29,11 +29,15 @@ def look_up(out: Floats, count: int, tokens: Floats, table: Floats, entries: int
 
 @Kernel
 def look_up_back(
-    out: Floats, count: int, tokens: Floats, table: Floats, entries: int, width: int, padding: int
+    out: Floats, count: int, tokens: Floats, table: Floats, entries: int, width: int, padding: int, sums: Floats
 ) -> None:
-    """Here `out` and `table` are steps."""
-    for at in range(count):
-        token = int(tokens[at])
-        if 0 <= token < entries and token != padding:
-            for j in range(0, width, LANES):
-                add_to(table, token * width + j, width - j, load(out, at * width + j, width - j))
+    """Here `out` and `table` are steps. A token's small ones meet first in `sums`, which begins and ends at zero."""
+    for is_summed in range(2):
+        for at in range(count):
+            token = int(tokens[at])
+            for j in range(0, width if 0 <= token < entries and token != padding else 0, LANES):
+                if is_summed:
+                    add_to(table, token * width + j, width - j, load(sums, token * width + j, width - j))
+                    store(sums, token * width + j, width - j, spread(0))
+                else:
+                    add_to(sums, token * width + j, width - j, load(out, at * width + j, width - j))

@@ -37,6 +37,12 @@ def multiply(out: Floats, size: int, x: Floats, y: Floats, adds: int, share: int
 
 
 @Kernel
+def divide(out: Floats, size: int, x: Floats, y: Floats, share: int) -> None:
+    for at in my_vectors(share, size):
+        store(out, at, size - at, load(x, at, size - at) / load(y, at, size - at))
+
+
+@Kernel
 def deliver(
     out: Floats, size: int, fresh: int, a: Real, start: Floats, weights: Floats, limit: Real, length: Doubles
 ) -> None:

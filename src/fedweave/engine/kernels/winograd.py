@@ -4,7 +4,8 @@ Along one axis, `outputs` neighbouring results of a filter of `taps` are `R' ((F
 only as many products as there are inputs, and those are the tile's *points*.
 """
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from fedweave.engine.kernels.machine import Floats, Indices, Kernel, my_rows, my
 
 # Where the polynomials are evaluated, beside infinity. These lose about a third as much to rounding as 0, ±1, ±2.
 _PLACES = {1: (), 4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_NOISE = 2.0**-17  # of a tile's largest result
 
 Role = Literal["inputs", "filter", "results"]
 
@@ -75,6 +77,15 @@ def _times(builder: Builder, matrix: np.ndarray, vectors: list[Value]) -> list[V
     ]
 
 
+def _without_noise(builder: Builder, tile: list[list[Value]]) -> list[list[Value]]:
+    """A blank patch must give exactly zero, or the rounding error from its neighbours would open a ReLU."""
+    sizes = {value: ir.call(builder, f"llvm.fabs.v{LANES}f32", ir.VECTOR, value) for line in tile for value in line}
+    largest = reduce(lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b), sizes.values())
+    noise = builder.fmul(largest, ir.constant(_NOISE))
+    is_noise = {value: builder.fcmp_ordered("<", size, noise) for value, size in sizes.items()}
+    return [[builder.select(is_noise[value], ir.ZERO, value) for value in line] for line in tile]
+
+
 @intrinsic(prefer_literal=True)
 def _transform_tile(_: Any, form: Any, operands: Any) -> Any:
     *sizes, role, to_points, ragged = (item.literal_value for item in form)
@@ -97,8 +108,11 @@ def _transform_tile(_: Any, form: Any, operands: Any) -> Any:
         for first in range(0, down.shape[1] * across.shape[1], across.shape[1]):
             values = [ir.load(builder, source(first + at), start, mask) for at in range(across.shape[1])]
             lines.append(_times(builder, across, values))
-        for j, column in enumerate(zip(*lines, strict=True)):
-            for i, value in enumerate(_times(builder, down, list(column))):
+        columns: Iterable[list[Value]] = (_times(builder, down, list(column)) for column in zip(*lines, strict=True))
+        if role == "results" and not to_points:
+            columns = _without_noise(builder, list(columns))
+        for j, column in enumerate(columns):
+            for i, value in enumerate(column):
                 address = target(i * len(across) + j)
                 if not to_points:
                     base = builder.select(builder.icmp_signed("!=", adds, start), address, bias)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedweave.core.randomness import borrowed_globals, global_state
+from fedweave.engine.attributes import attributes_of
 from fedweave.engine.general.worker import own_model, set_mode
 from fedweave.engine.job import Job
 from fedweave.engine.losses import Loss
@@ -41,9 +42,13 @@ def _difference(job: Job, loss: Loss) -> str | None:
     statistics = torch.cat([start.weights[:0], *map(start.buffers.__getitem__, stacked.statistics)])
     statistics, before = statistics.repeat(len(_SIZES), 1).to(job.device), global_state()
     without_inner_dropout(stacked.model)
+    buffers = {id(buffer) for buffer in stacked.model.buffers()}  # which are compared below
+    attributes = attributes_of(stacked.model, buffers)
     losses, gradients = stacked(weights.clone(), statistics, x.clone(), y.clone(), weights.new_tensor(_SIZES))
     if global_state() != before:
         return "the model or loss is random by other means than dropout"
+    if attributes_of(stacked.model, buffers) != attributes:
+        return "the model changes its own attributes as it runs"
     for at, size in enumerate(_SIZES):
         model = _model_at(job, weights[at])
         parameters, others = job.view.parameters(model), _float_buffers(model)

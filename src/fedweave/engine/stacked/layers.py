@@ -30,6 +30,9 @@ class StackedLayers(TorchFunctionMode):
             return _ByClient.apply(lambda *tensors: _group_norm(*tensors, groups, kwargs["eps"]), x, weight, bias)  # type: ignore[call-arg]
         if func is F.batch_norm and kwargs["training"]:
             return _batch_norm(self._real, *args, **kwargs)
+        if func is F.embedding and kwargs["padding_idx"] is not None:  # vmap keeps only the first client's row still
+            out, is_padding = func(*args, **kwargs), args[0] == kwargs["padding_idx"] % len(args[1])
+            return out.detach().where(is_padding[..., None], out)
         return func(*args, **kwargs)
 
 

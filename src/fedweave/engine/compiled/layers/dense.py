@@ -15,7 +15,6 @@ from fedweave.engine.compiled.layers.registry import Operands, lowers
 from fedweave.engine.kernels import tokens
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.products import dot_rows
-from fedweave.engine.kernels.vectors import add_rows
 
 _MANY_ROWS = 128  # in a batch of several passes, from which it pays to rearrange the weights first
 
@@ -49,7 +48,7 @@ def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | 
             weight_rows = fixed(np.arange(width) * depth)
             product(builder, (weight.step, weight_rows), (step, units, out_rows), (inputs, depth), depth)
         if bias.step:
-            builder.run(add_rows, out=bias.step, width=width, x=step, rows=rows)
+            builder.add_rows(bias.step, step, positions)
 
     return plain(out, (*input.shape[:-1], width))
 
@@ -110,6 +109,12 @@ def embedding(
     def _() -> None:
         assert weight.step
         padding = -1 if padding_idx is None else padding_idx % entries
-        run(tokens.look_up_back, out=builder.step(out), table=weight.step, padding=padding)
+        run(
+            tokens.look_up_back,
+            out=builder.step(out),
+            table=weight.step,
+            padding=padding,
+            sums=builder.scratch(weight.step.size),
+        )
 
     return plain(out, (*input.shape, width))

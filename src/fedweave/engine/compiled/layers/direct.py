@@ -20,7 +20,6 @@ from fedweave.engine.compiled.layers.product import (
 )
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.products import MOST_VECTORS, tile_rows
-from fedweave.engine.kernels.vectors import add_rows, clear
 from fedweave.engine.kernels.winners import list_winners, patch_kernel
 
 _SPARSE = 3  # pixels per pooling window, from which lists of the winners beat dense products
@@ -129,13 +128,13 @@ class Convolution:
 
     def _backward(self) -> None:
         step = self.builder.step(self.out)
-        by_tap = self.weight.step and self._batch_total(self.by_tap.size)
+        by_tap = self.weight.step and self.builder.batch_total(self.by_tap.size)
         self._step_both(step, by_tap)
         if self.weight.step and by_tap:
             with self.builder.writing(self.builder.finish):
                 transpose(self.builder, self.weight.step, self.filter_rows, by_tap, self.tap_rows, adds=True)
         if self.bias.step:
-            self.builder.run(add_rows, out=self.bias.step, width=self.filters, x=step, rows=per_row(self.pixels.size))
+            self.builder.add_rows(self.bias.step, step, self.pixels.size)
 
     def _step_both(self, step: Region, by_tap: Region | None) -> None:
         if self.x.learns:
@@ -189,13 +188,13 @@ class Convolution:
         if self.x.learns:
             self._patches(lists, builder.step(self.x), self.by_filter, to_image=True)
         if self.weight.step:
-            by_filter = self._batch_total(self.by_tap.size)
+            by_filter = self.builder.batch_total(self.by_tap.size)
             self._patches(lists, self.x.values, by_filter, to_image=False)
             with builder.writing(builder.finish):  # by then, `by_tap` is free
                 transpose(self.builder, self.by_tap, np.sort(self.tap_rows), by_filter, self.filter_rows)
                 transpose(self.builder, self.weight.step, self.filter_rows, self.by_tap, self.tap_rows, adds=True)
         if self.bias.step:
-            builder.run(add_rows, out=self.bias.step, width=self.filters, x=pool.step, rows=per_row(windows))
+            builder.add_rows(self.bias.step, pool.step, windows)
         return True
 
     def _patches(self, lists: dict[str, Argument], image: Region, weights: Region, to_image: bool) -> None:
@@ -215,13 +214,6 @@ class Convolution:
                     width=width,
                     **lists,
                 )
-
-    def _batch_total(self, size: int) -> Region:
-        """Room for the weights' step, which starts each batch at zero."""
-        total = self.builder.scratch(size)
-        with self.builder.writing(self.builder.prepare):
-            self.builder.run(clear, out=total, size=total.size)
-        return total
 
 
 class Depthwise(Convolution):

@@ -15,10 +15,12 @@ from fedweave.engine.kernels import activations, vectors
 from fedweave.engine.kernels.activations import Formula, activation_kernels
 from fedweave.engine.kernels.machine import Register
 
+_SMALLEST = torch.finfo(torch.float32).tiny
 _lowers = partial(lowers, operands=Operands.BROADCAST)
 
 
 def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, b: float = 0.0) -> Value:
+    require(not 0 < abs(b) < _SMALLEST, f"it adds {b}, which kernels take for zero")
     whole = builder.whole(input)
     x = whole.buffer
     out, (forward, backward) = builder.buffer(x.size, x), activation_kernels(formula)
@@ -118,8 +120,24 @@ def multiply(builder: Builder, input: Value, other: Value | float) -> Value:
 
 @_lowers(*spellings("div"))
 def divide(builder: Builder, input: Value, other: Value | float) -> Value:
-    inverse = _activate(builder, other, activations.reciprocal) if isinstance(other, Value) else 1 / other
-    return multiply(builder, input, inverse)
+    if not isinstance(other, Value):
+        return multiply(builder, input, 1 / other)
+    first = _broadcast(builder, input, other)
+    x, y = first.buffer, builder.like(other, first)
+    out, run = builder.buffer(x.size, x, y), partial(builder.run, size=per_row(x.size))
+    run(vectors.divide, out=out.values, x=x.values, y=y.values)
+
+    @builder.on_backward(out)
+    def _() -> None:
+        step = builder.step(out)
+        run(vectors.divide, out=step, x=step, y=y.values)
+        if x.learns:
+            run(vectors.blend, out=builder.step(x), a=1.0, x=builder.step(x), b=1.0, y=step)
+        if y.learns:
+            run(vectors.multiply, out=step, x=step, y=out.values, adds=False)
+            run(vectors.blend, out=builder.step(y), a=1.0, x=builder.step(y), b=-1.0, y=step)
+
+    return Value(out, first.index)
 
 
 @_lowers(torch.Tensor.__rsub__)

@@ -41,7 +41,7 @@ def foreign(
         elif isinstance(leaf, Parameter):
             inputs[at] = leaf, None
     sources = [source for source, _ in inputs.values()]
-    outs = [builder.buffer(int(np.prod(form.shape)), *sources) for form in results]
+    outs = [builder.buffer(int(np.prod(form.shape)), *sources * form.dtype.is_floating_point) for form in results]
     learning = [
         at for at, (source, _) in inputs.items() if (source.learns if isinstance(source, Buffer) else source.step)
     ]

@@ -151,7 +151,8 @@ def _along_last_axes(
                 adds=adds,
             )
         if weight.step or bias.step:
-            run(layer_norm.layer_norm_steps, out_step=out_step, **_steps_of(builder, weight, bias))
+            steps = {name: builder.gathered(step) for name, step in _steps_of(builder, weight, bias).items()}
+            run(layer_norm.layer_norm_steps, out_step=out_step, **steps)
 
     return plain(out, input.shape)
 

@@ -31,8 +31,8 @@ def pick(builder: Builder, results: Sequence[Value], at: int) -> Value:
 
 def common(builder: Builder, parameter: Parameter) -> Value:
     """A parameter or a constant as a value that is the same in every row."""
-    values, step = parameter.values, parameter.step
-    return plain(Buffer(values, values.size, builder.training and bool(step), step, is_common=True), parameter.shape)
+    values, step = parameter.values, builder.gathered(parameter.step) if builder.training and parameter.step else None
+    return plain(Buffer(values, values.size, bool(step), step, is_common=True), parameter.shape)
 
 
 @lowers(torch.cat, torch.concat, torch.concatenate, operands=Operands.ROWS)

@@ -13,7 +13,6 @@ from fedweave.engine.compiled.builder import Builder, Parameter, Value
 from fedweave.engine.compiled.layers.product import each_row, fixed, prepared, product
 from fedweave.engine.compiled.layers.registry import lowers
 from fedweave.engine.kernels.cells import cell_kernels
-from fedweave.engine.kernels.vectors import add_rows
 
 _LEAST_ROWS = 128  # every time step reads all the weights
 
@@ -80,7 +79,7 @@ def _recurrence(builder: Builder, input: Value, weight: Parameter, bias: Paramet
             )
             product(builder, (weight.step, fixed(np.arange(units) * width)), *factors, width)
         if bias.step:
-            builder.run(add_rows, out=bias.step, width=units, x=gates.values, rows=per_row(steps + 1))
+            builder.add_rows(bias.step, gates.values, steps + 1)
 
     @builder.on_backward(kept)
     def _() -> None:

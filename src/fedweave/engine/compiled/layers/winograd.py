@@ -107,7 +107,7 @@ class Winograd(Convolution):
                     transpose(builder, turned.part(first), rows[0], self.by_tap.part(first), rows[1])
             weights = self._filter_points(turned)
         if by_tap:
-            total = _Points(self._batch_total(self.points * (size + _GAP)), size + _GAP, size)
+            total = _Points(self.builder.batch_total(self.points * (size + _GAP)), size + _GAP, size)
             with builder.writing(builder.finish):
                 self._transform("filter", _WHOLE, by_tap, total, back=True)
         for block, inputs, results in self._blocks():
