@@ -12,7 +12,7 @@ from fedweave.engine.stacked.device import memory_of
 _VECTORS_PER_CORE = 3
 
 
-def require_room(job: Job, rounds: int, workers: int, runs_autograd: bool, keeps_outputs: bool) -> None:
+def require_room(job: Job, rounds: int, workers: int, holds_batch: bool, keeps_outputs: bool) -> None:
     pipeline, schedule = job.pipeline, job.pipeline.schedule
     vector, clients = job.view.size * job.view.dtype.itemsize, int(np.count_nonzero(job.train.has_data))
     cohort = min(schedule.most_updates or 1, clients)
@@ -27,7 +27,7 @@ def require_room(job: Job, rounds: int, workers: int, runs_autograd: bool, keeps
         ),
         f"{versions:,} versions of the model; lower the concurrency": versions * vector,
         f"the weights on {cores:,} cores; lower workers, or freeze more": _VECTORS_PER_CORE * cores * vector,
-        f"a batch of {batch:,} rows; lower the batch size": batch * activation_bytes(job) if runs_autograd else 0,
+        f"a batch of {batch:,} rows; lower the batch size": batch * activation_bytes(job) if holds_batch else 0,
         f"the outputs for {tested:,} test rows; use no metrics": 2 * keeps_outputs * tested * job.output_bytes,
     }
     most, total = max(uses, key=uses.__getitem__), sum(uses.values())

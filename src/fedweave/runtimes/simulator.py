@@ -1,5 +1,6 @@
 """The simulator: trains clients with the engine, and times their trips on a virtual clock."""
 
+from fedweave.engine.compiled.trace import statistics_of
 from fedweave.engine.engine import Choice, Engine
 from fedweave.runtimes.engines import engine_for
 from fedweave.runtimes.examiners import EngineExaminer, Examiner
@@ -21,8 +22,9 @@ class Simulation(Training):
 
     def _reach_clients(self) -> tuple[Engine, Choice]:
         engine, settings = engine_for(self.job, self.settings), self.settings
-        is_general = engine.choice.path == "general"
-        require_room(self.job, settings.rounds, self.workers, is_general, bool(self._setup.metrics))
+        joins_rows = bool(statistics_of(self.job.model)) and not self.job.freezes_buffers
+        holds_batch = engine.choice.path == "general" or joins_rows
+        require_room(self.job, settings.rounds, self.workers, holds_batch, bool(self._setup.metrics))
         return engine, engine.choice
 
     def _contributors(self, arrangement: Arrangement) -> SimulatedContributors:

@@ -29,6 +29,8 @@ from fedweave.engine.kernels.ir import CACHE_LINE
 from fedweave.engine.kernels.machine import Kernel, Register
 from fedweave.engine.kernels.moves import move_kernel
 
+_TERMS_IN_PLACE = 512  # a product adds these in a few parts
+
 
 class Unsupported(Exception):
     """The compiled path cannot run this model, for the reason given."""
@@ -179,6 +181,10 @@ class Builder:
         with self.writing(self.finish):
             self.run(vectors.blend, out=step, size=step.size, a=1.0, x=step, b=1.0, y=total)
         return total
+
+    def product_step(self, step: Region, count: int) -> Region:
+        """Where a product adds to a matrix's step the `count` terms that each row of the pass has."""
+        return self.gathered(step) if count * self.capacity > _TERMS_IN_PLACE else step
 
     def add_rows(self, step: Region, rows: Region, count: int) -> None:
         """Add to a bias's step the `count` parts that each row of the pass has."""

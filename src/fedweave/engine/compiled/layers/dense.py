@@ -46,7 +46,13 @@ def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | 
             product(builder, (x_step, x_rows), *factors, depth, zeros_unless(adds, depth))
         if weight.step:
             weight_rows = fixed(np.arange(width) * depth)
-            product(builder, (weight.step, weight_rows), (step, units, out_rows), (inputs, depth), depth)
+            product(
+                builder,
+                (builder.product_step(weight.step, positions), weight_rows),
+                (step, units, out_rows),
+                (inputs, depth),
+                depth,
+            )
         if bias.step:
             builder.add_rows(bias.step, step, positions)
 

@@ -77,7 +77,9 @@ def _recurrence(builder: Builder, input: Value, weight: Parameter, bias: Paramet
                 (gates.values, by_gate, each_row(builder, gates.size, np.arange(0, gates.size, units))),
                 (state.values, width),
             )
-            product(builder, (weight.step, fixed(np.arange(units) * width)), *factors, width)
+            product(
+                builder, (builder.product_step(weight.step, steps), fixed(np.arange(units) * width)), *factors, width
+            )
         if bias.step:
             builder.add_rows(bias.step, gates.values, steps + 1)
 
