@@ -34,11 +34,12 @@ def list_winners(
     """List the steps that are not zero, and where the patch behind each starts in the convolution's input."""
     for row in range(rows):
         for unit in range(filters):
-            first, count = (row * filters + unit) * windows, 0
+            first, at, count = (row * filters + unit) * windows, row * windows * filters + unit, 0
+            own_places, own_values = shift(places, first), shift(values, first)
             for window in range(windows):
-                at = (row * windows + window) * filters + unit
-                places[first + count], values[first + count] = patches[edges[window] + int(winners[at])], step[at]
-                count += step[at] != 0  # no branch, since it could not be predicted
+                value, winner = step[at + window * filters], np.int32(winners[at + window * filters])
+                own_places[count], own_values[count] = patches[edges[window] + winner], value
+                count += value != 0  # no branch, since it could not be predicted
             counts[row * filters + unit] = count
 
 
