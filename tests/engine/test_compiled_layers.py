@@ -104,11 +104,59 @@ def test_dropout_inside_them_matches_autograd_under_the_same_masks(name):
     assert max(errors_against_autograd(plan, model)) < 1e-4
 
 
-def test_a_loss_on_every_token():
-    model = reader(lambda m, x: m.inner(m.words(x))[0], inner=nn.LSTM(16, 16, batch_first=True))
-    train = [(x, x % 3) for x, _ in texts([9, 70])]
-    found = fw.simulate(model, train, method=full_batch(), rounds=1, engine="compiled")
-    assert_close(flat(found.model), plain_fedavg(model, train, loss=lambda out, y: F.cross_entropy(out.mT, y)))
+@pytest.mark.parametrize("shifts", [False, True])
+def test_a_loss_on_every_token(shifts):
+    """The last client has only padding, and the second takes several passes."""
+
+    def loss(output, y):
+        return F.cross_entropy((output[:, :-1] if shifts else output).mT, y[:, int(shifts) :]).nan_to_num()
+
+    inner = nn.LSTM(16, 16, batch_first=True)
+    model = Forward(
+        lambda m, x: m.head(m.inner(m.words(x))[0]),
+        inner=inner,
+        words=nn.Embedding(TOKENS, 16),
+        head=nn.Linear(16, TOKENS),
+    )
+    train = [(x, (x if shifts else x % 3).masked_fill(x > 15, -100)) for x, _ in texts([9, 300, 2])]
+    train[2][1][:] = -100
+    ours, torchs = (
+        fw.simulate(model, train, method=full_batch(), rounds=1, engine=path) for path in ("compiled", "general")
+    )
+    assert_close(flat(ours.model), plain_fedavg(model, train, loss=loss))
+    assert_close(ours.history["train_loss"][0], torchs.history["train_loss"][0])
+
+
+def test_a_batch_that_is_merged_with_its_positions():
+    def merged(model, x):
+        lines = model.words(x).view(-1, 16)
+        hidden = F.dropout(torch.addmm(model.shift, lines, model.turned) ** 2, model.rate, model.training)
+        return (model.norm(hidden @ model.back + lines).relu_() * model.shift[:1].sum()).view(len(x), -1, 16).mean(1)
+
+    weights = {name: nn.Parameter(torch.randn(shape) / 4) for name, shape in (("turned", (16, 5)), ("back", (5, 16)))}
+    model = reader(merged, norm=nn.LayerNorm(16), shift=nn.Parameter(torch.rand(5), False), rate=0.0, **weights)
+    assert_trains_as_torch_does(model, texts([9, 70]))
+    model.rate = 0.3
+    plan = Plan(trace(model, (LENGTH,), tokens=True), Layout.of(model, FlatView(model)), training=True)
+    assert max(errors_against_autograd(plan, model)) < 1e-4
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_hugging_faces_gpt2(adapts):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=TOKENS, n_positions=9, n_embd=24, n_layer=2, n_head=2, **still)
+    )
+    if adapts:
+        adapters = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+        model = peft.get_peft_model(model, adapters)
+    train = [(x, x) for x, _ in texts([9, 45])]
+    ours, torchs = (
+        fw.simulate(model, train, train, method="fedavg", rounds=2, engine=path) for path in ("compiled", "general")
+    )
+    assert flat(ours.model).dist(flat(torchs.model)) < 1e-3 * flat(model).dist(flat(torchs.model))
+    assert_close(*(each.history.select("train_loss", "test_loss", "accuracy").to_numpy() for each in (ours, torchs)))
 
 
 def test_a_token_outside_the_embedding_names_its_client():

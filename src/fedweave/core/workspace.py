@@ -50,6 +50,8 @@ class Workspace(ABC):
     """Where each parameter lies in a vector."""
     loss_function: Callable[[Any, Tensor], Tensor]
     """The run's."""
+    reaches_all = False
+    """Whether every gradient is known to depend on every parameter."""
     brief: Tensor | None
     """What the program's `brief` sent to this client. Read-only."""
     extra: Tensor | None

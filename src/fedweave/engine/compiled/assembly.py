@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedweave.engine.kernels.ir import CACHE_LINE
 from fedweave.engine.kernels.machine import Kernel, Register
 
 _OWN = {"share": Register.SHARE, "spare": Register.SPARE}
@@ -50,6 +51,12 @@ def constant(values: np.ndarray) -> Region:
     """A region that holds `values`, which no kernel writes to."""
     values = np.ascontiguousarray(values)
     return Region(None, values.ctypes.data, values.size, values)
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """Floats from the start of a cache line. Pages that nothing touches take no memory."""
+    memory = np.zeros(size + CACHE_LINE, np.float32)
+    return memory[-memory.ctypes.data // 4 % CACHE_LINE :][:size]
 
 
 def filled(size: int, value: float = 0.0) -> Region:

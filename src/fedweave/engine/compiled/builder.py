@@ -110,8 +110,8 @@ class Builder:
     of the usual size.
     """
 
-    def __init__(self, capacity: int, training: bool, batch: int) -> None:
-        self.capacity, self.training, self.batch = capacity, training, batch
+    def __init__(self, capacity: int, training: bool, batch: int, frozen: dict[tuple[Region, bool], Region]) -> None:
+        self.capacity, self.training, self.batch, self.frozen = capacity, training, batch, frozen
         self.prepare: Section = []
         self.forward: Section = []
         self.backward: Section = []

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fedweave.core.batches import logits_of
 from fedweave.engine.compiled.assembly import Region
 from fedweave.engine.compiled.builder import require
-from fedweave.engine.compiled.composites import COMPOSITES
+from fedweave.engine.compiled.composites import spelt_out
 from fedweave.engine.compiled.layers.elementwise import DROPOUTS
 from fedweave.engine.compiled.plan import Plan
 from fedweave.engine.compiled.tape import Arena, Tape
@@ -51,7 +52,7 @@ def errors_against_autograd(plan: Plan, model: nn.Module) -> tuple[float, float]
     tape.add(plan.forward, *memory, order=order.ctypes.data, rows=rows)
     masks = [(found_in(mask.buffer.values, mask.index), axis) for mask, axis in plan.masks]
     with torch.enable_grad(), _SameDropout(masks):
-        output = model(x.clone())
+        output = logits_of(model(x.clone()))
     outputs = [(found_in(plan.output.values, plan.output_shape), output.detach())]
     outputs += [(values, running[name]) for name, values in statistics.items()]
     output_error = float(np.max([_error(*pair, 0.0) for pair in outputs]))
@@ -94,8 +95,8 @@ class _SameDropout(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in DROPOUTS and kwargs["training"] and kwargs["p"]:
             mask, axis = next(self._masks)
-            return (Tensor.mul_ if kwargs["inplace"] else Tensor.mul)(args[0], mask.movedim(0, axis))
-        if func in COMPOSITES and self._drops:
-            with self:
-                return COMPOSITES[func](*args, **kwargs)
+            mask = mask.flatten(0, 1) if mask.ndim > args[0].ndim else mask.movedim(0, axis)
+            return (Tensor.mul_ if kwargs["inplace"] else Tensor.mul)(args[0], mask)
+        if self._drops and (result := spelt_out(self, func, args, kwargs)) is not None:
+            return result
         return func(*args, **kwargs)

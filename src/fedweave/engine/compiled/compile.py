@@ -13,6 +13,7 @@ from fedweave.engine.compiled.check import require_agreement
 from fedweave.engine.compiled.plan import USUAL_ROWS, Layout, Plan
 from fedweave.engine.compiled.trace import statistics_of, trace
 from fedweave.engine.job import Job
+from fedweave.engine.losses import Adapted, token_loss
 from fedweave.engine.rows import DriftingRows, TensorRows
 
 _LARGE_OUTPUT = 1 << 18  # bytes for a row, as a language model makes
@@ -36,8 +37,9 @@ class Plans:
             }
             self._job, self._constants = job, {name: kept[name] for name in kept.keys() - statistics.keys()}
             try:
-                self.train = _checked(job, model, x, training=True)
-                self.test = _checked(job, model, x, training=False) if job.scores else None
+                layout = Layout.of(model, job.view)
+                self.train = _checked(job, model, layout, x, training=True)
+                self.test = _checked(job, model, layout, x, training=False) if job.scores else None
             except Unsupported:
                 raise
             except Exception as error:  # a call in a form that its layer does not take, or a model that resists tracing
@@ -50,6 +52,14 @@ class Plans:
             self = Plans(self._job, given)
         self._constants = given  # so that the next comparison is by identity
         return self
+
+
+def predicts_tokens(job: Job) -> bool:
+    """Whether the loss is cross-entropy at each position of a sequence, on labels that have all been checked."""
+    is_token_loss = (job.loss.loss if isinstance(job.loss, Adapted) else job.loss) is token_loss
+    output, y = job.sample
+    is_sequence = isinstance(output, Tensor) and y.ndim == 2 and y.dtype == torch.int64 and output.shape[:-1] == y.shape
+    return is_token_loss and is_sequence and not (job.train.is_lazy or getattr(job.loss, "classes_last", False))
 
 
 def _require_plain(job: Job, x: Tensor) -> None:
@@ -66,16 +76,17 @@ def _require_plain(job: Job, x: Tensor) -> None:
     require(not any(hasattr(part, "_orig_mod") for part in job.model.modules()), "it has been through torch.compile")
 
 
-def _checked(job: Job, model: nn.Module, x: Tensor, training: bool) -> Plan:
+def _checked(job: Job, model: nn.Module, layout: Layout, x: Tensor, training: bool) -> Plan:
     model.train(training)
     for module in model.modules() if job.freezes_buffers else ():
         module.training &= not getattr(module, "track_running_stats", False)
     batch = getattr(job.pipeline.local, "batch_size", None) if training else None
     graph = trace(model, tuple(x.shape[1:]), x.dtype == torch.int64, _traced_sizes(job, batch))
+    require(isinstance(job.loss, Adapted) or not graph.is_wrapped, "it returns something other than one tensor")
     batch = batch if isinstance(batch, int) else USUAL_ROWS
     # Any other loss needs the whole batch's outputs, and earlier passes would have to run again.
-    least_rows = min(batch, USUAL_ROWS) if training and not job.classifies else 1
-    plan = Plan(graph, Layout.of(model, job.view), training, batch, least_rows)
+    least_rows = min(batch, USUAL_ROWS) if training and not (job.classifies or predicts_tokens(job)) else 1
+    plan = Plan(graph, layout, training, batch, least_rows)
     require_agreement(plan, model)
     if plan.token_limits is not None:
         _require_known_tokens(job, plan.token_limits)

@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from fedweave.engine.compiled.builder import require
+from fedweave.engine.compiled.layers.dense import turned_linear
 from fedweave.engine.compiled.layers.recurrent import recurrence
 
 
@@ -101,13 +103,34 @@ def _recurrent(lstm: bool, x: Tensor, first: Any, weights: Sequence[Tensor], *se
     return x if batch_first else x.transpose(0, 1), *last[: 1 + lstm]
 
 
-COMPOSITES: dict[Any, Callable[..., Any]] = {
+def _power(x: Tensor, exponent: Any) -> Tensor | None:
+    is_small = isinstance(exponent, int | float) and exponent in (2, 3) and isinstance(x, Tensor)
+    return (x * x if exponent == 2 else x * x * x) if is_small else None
+
+
+def _times_weights(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    is_dense = isinstance(weight, nn.Parameter) and weight.ndim == 2 and x.ndim > 1
+    return turned_linear(x, weight, bias) if is_dense and (bias is None or bias.shape == weight.shape[1:]) else None
+
+
+_COMPOSITES: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: _multi_head_attention,
     torch.lstm: partial(_recurrent, True),
     torch.gru: partial(_recurrent, False),
+    torch.addmm: lambda bias, x, weight, **scales: None if scales else _times_weights(x, weight, bias),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, torch.mm, Tensor.mm), _times_weights),
+    **dict.fromkeys((torch.pow, Tensor.pow, Tensor.__pow__), _power),
     **{
         getattr(Tensor, f"{name}_as"): lambda x, other, name=name: getattr(x, name)(other.shape)
         for name in ("view", "reshape", "expand")
     },
 }
+
+
+def spelt_out(mode: TorchFunctionMode, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The call's result, from simpler calls that `mode` sees; or `None` where it is no composite."""
+    if func not in _COMPOSITES:
+        return None
+    with mode:
+        return _COMPOSITES[func](*args, **kwargs)

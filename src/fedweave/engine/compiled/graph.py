@@ -57,6 +57,8 @@ class Graph(NamedTuple):
     reads_tokens: bool
     calls: list[Call]
     output: Node
+    is_wrapped: bool
+    """Whether the model returns the output as the `logits` of an object."""
 
     def needed(self) -> list[int]:
         """The calls that the output depends on, or that keep running statistics."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from fedweave.core.flat import FlatView
-from fedweave.engine.compiled.assembly import Operand, Program, Region, constant, instruction, per_row
+from fedweave.engine.compiled.assembly import Argument, Operand, Program, Region, constant, instruction, per_row
 from fedweave.engine.compiled.builder import Buffer, Builder, Parameter, Value, plain, require
 from fedweave.engine.compiled.graph import Constant, Graph, Node, Weight, simplified
 from fedweave.engine.compiled.layers.elementwise import DROPOUTS
@@ -34,6 +34,8 @@ class Layout(NamedTuple):
     parameters: dict[str, Parameter]
     statistics: dict[str, int]
     """How many values each of BatchNorm's has, in the order in which they lie."""
+    frozen: dict[tuple[Region, bool], Region]
+    """The frozen matrices that have been rearranged for products, by whether they were also transposed."""
 
     @classmethod
     def of(cls, model: nn.Module, view: FlatView) -> Layout:
@@ -53,7 +55,7 @@ class Layout(NamedTuple):
                 Parameter((size,), Region(Register.STATISTICS, 4 * first, size), None),
                 first + size,
             )
-        return cls(view, parameters, statistics)
+        return cls(view, parameters, statistics, {})
 
     def room_for_statistics(self) -> tuple[int, dict[str, Tensor]]:
         """Its address, and its parts by name."""
@@ -72,13 +74,13 @@ class Plan:
     ) -> None:
         """It suits a `batch` of that many rows best, and has room for `least_rows` in a pass."""
         self.graph, self.layout, self._larger = graph, layout, dict[int, Plan]()
-        graph, view, one_row = simplified(graph), layout.view, Builder(1, training, batch)
+        graph, view, one_row = simplified(graph), layout.view, Builder(1, training, batch, layout.frozen)
         _lower(one_row, graph, layout.parameters)
         # A pass's activations should stay in cache, unless reading the weights once more costs more than that.
         fitting = max(max(_PASS_FLOATS, 2 * view.size) // one_row.row_size, one_row.least_rows)
         self.joins_rows = one_row.joins_rows
         self.capacity = max(batch if self.joins_rows else min(fitting, batch, _MOST_ROWS), least_rows)
-        self._builder = builder = Builder(self.capacity, training, batch)
+        self._builder = builder = Builder(self.capacity, training, batch, layout.frozen)
         self.output, self.output_step, self.output_shape = _lower(builder, graph, layout.parameters)
         self.arena_size, self.token_limits = builder.arena_size, builder.token_limits
         axes = [graph.calls[at].axis or 0 for at in graph.needed() if graph.calls[at].layer in DROPOUTS.values()]
@@ -108,13 +110,24 @@ class Plan:
 
     @cached_property
     def classify(self) -> Program:
-        """A whole pass with the cross-entropy loss."""
+        """A whole pass with the cross-entropy loss, for one label a row."""
+        return self._with_loss(1, False, 1.0)
+
+    @cached_property
+    def predict_tokens(self) -> list[Program]:
+        """The same for a label at every position: its own, then the next one's. `OTHER_SCALE` multiplies the loss."""
+        return [self._with_loss(self.output_shape[0], each, Operand(Register.OTHER_SCALE)) for each in (False, True)]
+
+    def _with_loss(self, positions: int, shifts: bool, weight: Argument) -> Program:
         loss = instruction(
             cross_entropy,
             step=self.output_step,
             logits=self.output.values,
             rows=per_row(),
-            width=self.output.size,
+            positions=positions,
+            shifts=shifts,
+            weight=weight,
+            width=self.output.size // positions,
             labels=Operand(Register.LABELS),
             order=Operand(Register.ORDER),
             factor=Operand(Register.SCALE),

@@ -1,7 +1,8 @@
 """Turning each torch call into a layer's.
 
 A tensor is a *node* if it depends on the input or on a weight that changes, and otherwise a constant, which torch just
-computes. A node has the batch on one axis, or on none if it is only a weight rearranged.
+computes. A node has the batch on one axis, or on none if it is only a weight rearranged. A tensor whose first axis is
+the batch *merged* with the next stands for the node in which the two are apart.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fedweave.engine.compiled.builder import require
-from fedweave.engine.compiled.composites import COMPOSITES
+from fedweave.engine.compiled.composites import spelt_out
 from fedweave.engine.compiled.graph import Call, Constant, Graph, Node, Weight
 from fedweave.engine.compiled.layers.elementwise import DROPOUTS
 from fedweave.engine.compiled.layers.foreign import Form, foreign
@@ -44,6 +45,7 @@ class Recorder(TorchFunctionMode):
             id(each) for each in (*statistics.values(), *(p for p in model.parameters() if p.requires_grad))
         }
         self._nodes = WeakIdKeyDictionary({x: (Node(-1), x._version, 0)})
+        self._merged = WeakIdKeyDictionary()
 
     def node(self, tensor: Tensor) -> Node:
         """That of a weight or a constant is made now."""
@@ -61,7 +63,9 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", repr(func))
         tensors = _tensors((args, kwargs))
-        varying = [each for each in tensors if each in self._nodes or id(each) in self._changing]
+        varying = [
+            each for each in tensors if each in self._nodes or each in self._merged or id(each) in self._changing
+        ]
         if func in _QUERIES or not varying:
             return func(*args, **kwargs)
         if func in _CASTS and func(*args, **kwargs) is args[0]:
@@ -70,25 +74,39 @@ class Recorder(TorchFunctionMode):
             return args[0]
         require(torch.is_grad_enabled(), f"it calls {name} with gradients off")
         require(func not in _CUTS, "it detaches a tensor")
-        if func in COMPOSITES:
-            with self:
-                return COMPOSITES[func](*args, **kwargs)
+        if (result := spelt_out(self, func, args, kwargs)) is not None:
+            return result
+        rearranges = func in REARRANGEMENTS and len(varying) == 1 and varying[0] is next(iter(args), None)
+        rearranges &= not kwargs.get("value")  # padding with other than zero
+        if any(each in self._merged for each in varying):
+            return self._on_merged(func, args, kwargs, rearranges)
         is_batched = any(self.axis(each) is not None for each in varying)
         with torch.no_grad():
             if func is F.embedding and not is_batched and kwargs["padding_idx"] is kwargs["max_norm"] is None:
                 return self._rearranged(lambda table: table[args[0]], args[1])
-            if (
-                func in REARRANGEMENTS
-                and args
-                and len(varying) == 1
-                and varying[0] is args[0]
-                and not kwargs.get("value")
-            ):
+            if rearranges:
                 return self._rearranged(lambda x: func(x, *args[1:], **kwargs), args[0])
             require(is_batched, f"it calls {name} on weights alone")
             if func in LAYERS and self._fits(LAYERS[func][1], tensors):
                 return self._known(func, args, kwargs, tensors)
         return self._foreign(func, name, args, kwargs)
+
+    @torch.no_grad()
+    def _on_merged(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], rearranges: bool) -> Any:
+        """Only a layer that treats all leading axes alike is the same with the two apart."""
+        if rearranges:
+            return self._rearranged(lambda x: func(x.flatten(0, 1), *args[1:], **kwargs), self._merged[args[0]])
+        tensors, operands = _tensors((args, kwargs)), LAYERS.get(func, (None, None))[1]
+        [rank, *others] = {each.ndim for each in tensors if each in self._merged}
+        is_alike = operands is Operands.LAST_AXIS and rank > 1
+        is_alike |= operands is Operands.BROADCAST and all(each in self._merged or each.ndim < rank for each in tensors)
+        reason = f"it calls {func.__name__} on the batch merged with another axis"
+        require(is_alike and not others and not any(each in self._nodes for each in tensors), reason)
+        args, kwargs = tree_map_only(Tensor, lambda each: self._merged.get(each, each), (tuple(args), kwargs))
+        require(self._fits(LAYERS[func][1], apart := _tensors((args, kwargs))), reason)
+        result = self._known(func, args, kwargs, apart)
+        self._merged[merged := result.flatten(0, 1)] = result
+        return merged
 
     def _fits(self, operands: Operands, tensors: list[Tensor]) -> bool:
         first, *others = tensors
@@ -146,7 +164,11 @@ class Recorder(TorchFunctionMode):
         for part, chosen in zip(_tensors(result), _tensors(function(numbers.contiguous())), strict=True):
             require(part.dtype == x.dtype, "it reinterprets a tensor's bits")
             found = self._batch_axis(chosen, size if axis is not None else 0)
-            require(found is not None or axis is None, "it mixes the rows of a batch, or merges it with another axis")
+            if found is None and axis is not None and part.ndim and not len(part) % self._rows:
+                chosen, self._merged[part] = (each.unflatten(0, (self._rows, -1)) for each in (chosen, part))
+                part, found = self._merged[part], self._batch_axis(chosen, size)
+                require(found == 0, "it mixes the rows of a batch")
+            require(found is not None or axis is None, "it mixes the rows of a batch")
             places = (chosen if found is None else chosen.select(found, 0)).long() - 1
             shape = tuple(places.shape)
             self._note(part, Call(rearrange, (source, places.contiguous().numpy().tobytes(), shape), {}, shape, found))

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from fedweave.engine.compiled.assembly import Program, Region
+from fedweave.engine.compiled.assembly import Program, Region, aligned_zeros
 from fedweave.engine.compiled.plan import Plan
-from fedweave.engine.kernels.ir import CACHE_LINE
 from fedweave.engine.kernels.machine import FRAME
 from fedweave.engine.kernels.runner import Runner
 
@@ -68,8 +67,7 @@ class Arena:
     """One core's memory for a plan's activations."""
 
     def __init__(self, plan: Plan) -> None:
-        memory = np.zeros(plan.arena_size + CACHE_LINE, np.float32)  # pages that no pass reaches take no memory
-        self._memory = memory[-memory.ctypes.data // 4 % CACHE_LINE :]
+        self._memory = aligned_zeros(plan.arena_size)
         self.address = self._memory.ctypes.data
 
     def rows(self, region: Region, count: int, index: np.ndarray | tuple[int, ...]) -> np.ndarray:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedweave.core.batches import logits_of
 from fedweave.core.randomness import global_state
 from fedweave.engine.attributes import attributes_of
 from fedweave.engine.compiled.builder import Unsupported, require
@@ -47,12 +48,12 @@ def _record(model: nn.Module, rows: int, shape: tuple[int, ...], tokens: bool, f
     recorder = Recorder(model, statistics_of(model), x, first)
     try:
         with torch.enable_grad(), recorder:
-            output = model(x)
+            output = logits_of(returned := model(x))
     except Unsupported as reason:
         raise Unsupported(f"{reason}{_whereabouts(reason, model)}") from reason
     require(isinstance(output, Tensor), "it returns something other than one tensor")
     require(output.dtype == torch.float32 and recorder.axis(output) == 0, "its output is not a batch of float32 rows")
-    return Graph(shape, tokens, recorder.calls, recorder.node(output))
+    return Graph(shape, tokens, recorder.calls, recorder.node(output), output is not returned)
 
 
 def _whereabouts(error: Exception, model: nn.Module) -> str:

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedweave.core.batches import PADDING
 from fedweave.core.flat import Snapshot
 from fedweave.core.messages import Report, Task
 from fedweave.core.workspace import Batch, Vector
 from fedweave.engine.compiled.assembly import Operand, Program, instruction
-from fedweave.engine.compiled.compile import Plans
+from fedweave.engine.compiled.compile import Plans, predicts_tokens
 from fedweave.engine.compiled.plan import Plan
 from fedweave.engine.compiled.tape import Arena, Arenas, Tape
 from fedweave.engine.job import Job
@@ -64,11 +65,12 @@ class CompiledWorker(Worker):
         self._queued_orders: list[np.ndarray] = []
         self._seed = self._x = self._y = self._measures_at = 0
         self._spans = self.reached_spans()
+        self._predicts_tokens = predicts_tokens(job)
         self._uncounted = np.zeros(TURN_COLUMNS)
 
     def _adopt(self, plans: Plans) -> None:
         self._plans, self._plan, self._test_plan = plans, plans.train, plans.test
-        self._arenas = Arenas()
+        self._arenas, self.reaches_all = Arenas(), all(plans.train.reached)
 
     def _take_buffers(self, model: Snapshot) -> None:
         if model.buffers:
@@ -122,26 +124,26 @@ class CompiledWorker(Worker):
             add(_vector_program(vectors.clear), into=target, rows=self.view.size)
         if plan.prepare.parts:
             add(plan.prepare, arena, source)
-        if self.job.classifies:
+        if self.job.classifies or self._predicts_tokens:
+            program, labels = (plan.classify, batch.size) if self.job.classifies else self._token_loss(plan, batch)
             result = self._measures_at if self.counts else self._uncounted.ctypes.data
             for first, rows in _passes(batch.size, plan.capacity):
-                at, seed, scale = order + 8 * first, self._next_seed(), -lr / batch.size
-                add(plan.classify, arena, source, target, x, y, at, rows, seed, result, scale)
+                at, seed = order + 8 * first, self._next_seed()
+                add(program, arena, source, target, x, y, at, rows, seed, result, -lr / labels, batch.size / labels)
         else:
             self._step_with_autograd(plan, source, target, batch, x, order, lr)
         if plan.finish.parts:
             add(plan.finish, arena, source, target)
         if gathers:
-            add(
-                _vector_program(vectors.blend),
-                0,
-                source,
-                source,
-                target,
-                rows=self.view.size,
-                scale=1.0,
-                other_scale=1.0,
-            )
+            add(_vector_program(vectors.blend), 0, source, source, target, 0, 0, self.view.size, 0, 0, 1.0, 1.0)
+
+    def _token_loss(self, plan: Plan, batch: Batch) -> tuple[Program, int]:
+        """The pass, and how many labels the batch's mean is over."""
+        shifts = getattr(self.job.loss, "shifts", False)
+        labels = int(np.count_nonzero(_targets(*self.locate(batch)).numpy()[:, int(shifts) :] != PADDING))
+        if not labels:
+            self.note_loss(torch.tensor(torch.nan), batch)
+        return plan.predict_tokens[shifts], max(labels, 1)
 
     def _addresses_of(self, batch: Batch) -> tuple[int, int, int]:
         """Of the inputs, the labels, and the batch's places in them."""

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from fedweave.core.batches import PADDING
 from fedweave.engine.kernels.activations import exp
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.lanes import if_above, in_first, inline, largest, load, put, shift, spread, store, total
@@ -31,20 +32,29 @@ def cross_entropy(
     step: Floats,
     logits: Floats,
     rows: int,
+    positions: int,
     width: int,
     labels: Words,
     order: Words,
+    shifts: int,
     factor: Real,
+    weight: Real,
     result: Doubles,
     tallies: int,
     tally: Words,
 ) -> None:
-    """Add the loss to `result[0]` and the right answers to `result[1]`; `step` is `factor` times the gradient.
+    """Add `weight` times the loss to `result[0]` and the right answers to `result[1]`.
 
-    With `tallies`, also add each class's right answers and rows to its pair in `tally`.
+    `step` is `factor` times the gradient. With `shifts`, a position's label is the next one's. With `tallies`, also
+    add each class's right answers and rows to its pair in `tally`.
     """
-    for row in range(rows):
-        x, out, label = shift(logits, row * width), shift(step, row * width), labels[order[row]]
+    for at in range(rows * positions):
+        x, out, position = shift(logits, at * width), shift(step, at * width), at % positions + shifts
+        label = labels[order[at // positions] * positions + position] if position < positions else PADDING
+        if label == PADDING:
+            for j in range(0, width, LANES):
+                store(out, j, width - j, spread(0))
+            continue
         if not 0 <= label < width:  # labels were checked, but their memory is the caller's
             result[0], label = np.nan, 0
         top, summed = _exponentials(out, x, width)
@@ -52,7 +62,7 @@ def cross_entropy(
         is_right = x[label] == top and loss == loss
         for j in range(label if is_right else 0):  # of equals, the first is the answer
             is_right &= x[j] != top
-        result[0] += loss
+        result[0] += real(weight) * loss
         result[1] += is_right
         if tallies:
             tally[2 * label] += is_right

@@ -24,16 +24,22 @@ class LocalTorch(LocalEpochs):
         return self
 
     def __call__(self, work: Workspace, state: Any) -> Any:
+        # Adam treats all values alike, and on a CPU it is by default a dozen passes over each parameter.
+        is_adam = isinstance(self.optimizer, str) and self.optimizer.lower() in ("adam", "adamw")
+        fused = {"fused": True} if is_adam and not self.options.keys() & {"foreach", "differentiable"} else {}
         gradient = work.zeros()
-        parameters, gradients = work.parameters(work.weights), work.parameters(gradient)
-        optimizer = build_optimizer(self.optimizer, parameters, self.rate_at(work.version), self._fastest_options())
+        parameters, gradients = (
+            [work.tensor(vector)] if is_adam and work.reaches_all else work.parameters(vector)
+            for vector in (work.weights, gradient)
+        )
+        optimizer = build_optimizer(self.optimizer, parameters, self.rate_at(work.version), fused | self.options)
 
         def measure(batch: Batch) -> float:
             before = work.total_loss()
             work.clear(gradient)
             work.descend(work.weights, batch, -1.0, gradient)
             add_pull(work, self.proximal, work.weights, gradient)
-            for parameter, values, reached in zip(parameters, gradients, work.reached(), strict=True):
+            for parameter, values, reached in zip(parameters, gradients, work.reached(), strict=False):
                 parameter.grad = values if reached else None
             loss = (work.total_loss() - before) / batch.size
             if self.proximal:  # a line search needs the loss that the gradient belongs to
@@ -43,9 +49,3 @@ class LocalTorch(LocalEpochs):
         for batch in self.batches(work):
             optimizer.step(partial(measure, batch))
         return state
-
-    def _fastest_options(self) -> dict[str, Any]:
-        """On a CPU, torch's Adam is by default a dozen passes over each parameter."""
-        is_adam = isinstance(self.optimizer, str) and self.optimizer.lower() in ("adam", "adamw")
-        fuses = is_adam and not self.options.keys() & {"foreach", "differentiable"}
-        return {"fused": True} | self.options if fuses else self.options

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 
-from fedweave.engine.compiled.assembly import Argument, per_row
+from fedweave.engine.compiled.assembly import Argument, Region, per_row
 from fedweave.engine.compiled.builder import Builder, Parameter, Value, plain, require
 from fedweave.engine.compiled.layers.product import Many, each_row, fixed, prepared, product, zeros_unless
 from fedweave.engine.compiled.layers.registry import Operands, lowers
@@ -16,24 +18,45 @@ from fedweave.engine.kernels import tokens
 from fedweave.engine.kernels.ir import LANES
 from fedweave.engine.kernels.products import dot_rows
 
-_MANY_ROWS = 128  # in a batch of several passes, from which it pays to rearrange the weights first
+_MANY_ROWS = 128  # in a batch, from which it pays to rearrange the weights first
+_MANY_WEIGHTS = 1 << 19  # which do not stay in cache from one pass to the next
+
+
+@wrap_torch_function(lambda x, weight, bias: (x,))
+def turned_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With a row of weights for each input, as GPT-2 stores them."""
+    return F.linear(x, weight.T, bias)
+
+
+@lowers(turned_linear, operands=Operands.LAST_AXIS)
+def _turned_linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | None) -> Value:
+    return linear(builder, input, weight, bias, turned=True)
 
 
 @lowers(F.linear, operands=Operands.LAST_AXIS)
-def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | None = None) -> Value:
-    width, depth = weight.shape
+def linear(
+    builder: Builder, input: Value, weight: Parameter, bias: Parameter | None = None, turned: bool = False
+) -> Value:
+    width, depth = weight.shape[::-1] if turned else weight.shape
     positions = math.prod(input.shape[:-1])
     x, bias = builder.arrange(input.buffer, input.index), builder.or_filled(bias, width)
-    out, rows = builder.buffer(positions * width, x, weight, bias), per_row(positions)
-    inputs = x.values.part(0, builder.capacity * positions * depth)
+    out, uses = builder.buffer(positions * width, x, weight, bias), builder.batch * positions
+    inputs, features = x.values.part(0, builder.capacity * positions * depth), fixed(np.arange(depth))
     x_rows, out_rows = (each_row(builder, positions * size, np.arange(positions) * size) for size in (depth, width))
-    # Dot products need no turned weights, but each ends in a sum across its lanes.
-    uses = builder.batch * positions
-    if width >= LANES and uses > depth // 2:
-        factors = (inputs, x_rows, fixed(np.arange(depth))), prepared(builder, weight, turned=True)
-        product(builder, (out.values, out_rows), *factors, width, bias.values)
+    if width * depth >= _MANY_WEIGHTS and positions > 1:
+        builder.least_rows = max(builder.least_rows, -(-2 * _MANY_ROWS // positions))
+
+    def factor(is_transposed: bool) -> tuple[Region, int]:
+        is_reused = uses > _MANY_ROWS and (builder.capacity < builder.batch or not weight.step)
+        return (
+            prepared(builder, weight, is_transposed) if is_transposed or is_reused else (weight.values, weight.shape[1])
+        )
+
+    # Dot products need no transposed weights, but each ends in a sum across its lanes.
+    if turned or (width >= LANES and uses > (depth // 2 if weight.step else _MANY_ROWS)):
+        product(builder, (out.values, out_rows), (inputs, x_rows, features), factor(not turned), width, bias.values)
     else:
-        sizes: dict[str, Argument] = {"rows": rows, "width": width, "depth": depth}
+        sizes: dict[str, Argument] = {"rows": per_row(positions), "width": width, "depth": depth}
         builder.run(dot_rows, out=out.values, x=inputs, weight=weight.values, bias=bias.values, **sizes)
 
     @builder.on_backward(out)
@@ -41,18 +64,14 @@ def linear(builder: Builder, input: Value, weight: Parameter, bias: Parameter | 
         step, units = builder.step(out), fixed(np.arange(width))
         if x.learns:  # first, since the update below may overwrite the weights
             x_step, adds = builder.step_to_fill(x)
-            is_reused = uses > _MANY_ROWS and builder.capacity < builder.batch
-            factors = (step, out_rows, units), prepared(builder, weight, False) if is_reused else (weight.values, depth)
-            product(builder, (x_step, x_rows), *factors, depth, zeros_unless(adds, depth))
-        if weight.step:
-            weight_rows = fixed(np.arange(width) * depth)
             product(
-                builder,
-                (builder.product_step(weight.step, positions), weight_rows),
-                (step, units, out_rows),
-                (inputs, depth),
-                depth,
+                builder, (x_step, x_rows), (step, out_rows, units), factor(turned), depth, zeros_unless(adds, depth)
             )
+        if weight.step:
+            lines, length = weight.shape
+            target = builder.product_step(weight.step, positions), fixed(np.arange(lines) * length)
+            left, right = ((inputs, features, x_rows), step) if turned else ((step, units, out_rows), inputs)
+            product(builder, target, left, (right, length), length)
         if bias.step:
             builder.add_rows(bias.step, step, positions)
 

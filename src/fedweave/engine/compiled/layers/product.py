@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedweave.engine.compiled.assembly import Operand, Region, filled, per_row, table
+from fedweave.engine.compiled.assembly import Operand, Region, aligned_zeros, constant, filled, per_row, table
 from fedweave.engine.compiled.builder import Builder, Parameter
 from fedweave.engine.kernels.channelwise import channelwise
 from fedweave.engine.kernels.ir import LANES
@@ -134,7 +134,15 @@ def transpose(
 
 
 def prepared(builder: Builder, weight: Parameter, turned: bool) -> tuple[Region, int]:
-    """A matrix of weights, or its transpose, copied once per batch into the order in which a product reads it."""
+    """A matrix of weights, or its transpose, copied once per batch into the order in which a product reads it.
+
+    A frozen one is copied only now, for all plans and cores.
+    """
+    if weight.values.register is None:
+        if (key := (weight.values, turned)) not in builder.frozen:
+            matrix = weight.values.owner.reshape(weight.shape)
+            builder.frozen[key] = constant(_in_panels(matrix.T if turned else matrix))
+        return builder.frozen[key], 0
     (depth, width), source, out = weight.shape, weight.values, builder.scratch(weight.values.size)
     with builder.writing(builder.prepare):
         if turned:
@@ -144,6 +152,15 @@ def prepared(builder: Builder, weight: Parameter, turned: bool) -> tuple[Region,
             sizes = {"depth": depth, "width": columns, "stride": width, "panel": min(vectors * LANES, columns)}
             builder.run(panels, out=out.part(first * depth, columns * depth), source=source.part(first), **sizes)
     return out, 0
+
+
+def _in_panels(matrix: np.ndarray) -> np.ndarray:
+    """As the kernel `panels` stores it."""
+    depth, out = len(matrix), aligned_zeros(matrix.size)
+    for first, columns, vectors in column_spans(matrix.shape[1]):
+        blocks = matrix[:, first : first + columns].reshape(depth, -1, min(vectors * LANES, columns)).swapaxes(0, 1)
+        out[first * depth :][: blocks.size].reshape(blocks.shape)[...] = blocks
+    return out
 
 
 def channelwise_product(
