@@ -176,6 +176,12 @@ def test_convolutions_with_fewer_multiplications(kernel, padding, sides, pooled)
     assert_trains_as_torch_does(image_model(*layers, shape=(2, *sides)), clients([3, 70], (2, *sides)), 1e-3)
 
 
+@pytest.mark.parametrize("features", [192, 205, 400])
+def test_wide_layers_skip_the_rows_that_a_relu_stops(features):
+    model = nn.Sequential(nn.Linear(features, 21), nn.ReLU(), nn.Linear(21, 3))
+    assert_trains_as_torch_does(model, clients([1, 9, 70], (features,)))
+
+
 def test_many_filters_on_few_pixels():
     model = image_model(nn.Conv2d(2, 9, 1), nn.Conv2d(9, 128, 3, 2, 1), nn.Tanh(), shape=(2, 4, 3))
     assert_trains_as_torch_does(model, clients([3, 70], (2, 4, 3)))

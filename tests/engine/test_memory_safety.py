@@ -8,8 +8,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import fedweave as fw
 from architectures import models
@@ -17,9 +18,18 @@ from fedweave.engine.compiled import assembly, builder, tape
 from fedweave.engine.compiled.worker import CompiledWorker
 from fedweave.engine.kernels import vectors
 from fedweave.engine.recycler import Recycler
-from support import clients
+from support import Forward, clients
 
 PAGE = mmap.PAGESIZE
+WINOGRAD = nn.Conv2d(2, 33, 1), nn.Conv2d(33, 35, 3, padding=1), nn.BatchNorm2d(35)
+
+
+def recurring(model, x):
+    return model.head(model.inner(x)[0][:, -1])
+
+
+def attending(model, x):
+    return model.head(model.inner(x.transpose(0, 1))[-1])
 
 
 def guarded(values, at_the_end):
@@ -61,6 +71,11 @@ def guard_everything(patch, at_the_end):
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @settings(max_examples=60)
+@example((nn.Sequential(nn.Linear(205, 21), nn.ReLU(), nn.Linear(21, 3)), (205,)), 70, True, 0.0)
+@example((nn.Sequential(*WINOGRAD, nn.Flatten(), nn.Linear(35 * 110, 3)), (2, 10, 11)), 7, True, 0.0)
+@example((nn.Sequential(*WINOGRAD, nn.Flatten(), nn.Linear(35 * 110, 3)), (2, 10, 11)), 7, False, 0.0)
+@example((Forward(recurring, inner=nn.LSTM(5, 19, batch_first=True), head=nn.Linear(19, 3)), (4, 5)), 7, True, 0.0)
+@example((Forward(attending, inner=nn.TransformerEncoderLayer(6, 2, 9), head=nn.Linear(6, 3)), (5, 6)), 7, True, 0.0)
 @given(models(dropout=True), st.integers(1, 70), st.booleans(), st.sampled_from([0.0, 0.5]))
 def test_kernels_stay_inside_their_memory(drawn, size, at_the_end, momentum):
     model, shape = drawn

@@ -52,6 +52,8 @@ class Buffer:
     step: Region | None = None
     is_common: bool = False
     """Whether it is a parameter or a constant, of which all rows have the one copy."""
+    is_rectified: bool = field(default=False, init=False)
+    """Whether a ReLU reads it, so that about half of its step is zero."""
     step_winners: Callable[[Winners], bool] | None = field(default=None, init=False)
     """Set by a layer that can take a max pool's step as it is, without the zeros filled in, and says if it did."""
 

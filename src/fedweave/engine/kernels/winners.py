@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fedweave.engine.kernels import ir
-from fedweave.engine.kernels.ir import LANES, WORD, Builder, Value
+from fedweave.engine.kernels.ir import CACHE_LINE, LANES, WORD, Builder, Value
 from fedweave.engine.kernels.lanes import shift
 from fedweave.engine.kernels.machine import Floats, Indices, Kernel
 
@@ -55,7 +55,10 @@ def _patch_tile(_: Any, shape: Any, operands: Any) -> Any:
         tile = ir.variables(builder, height, vectors)
         cells = [(i, column, mask, tile[i][j]) for i in range(height) for j, (column, mask) in enumerate(columns)]
         for i, column, mask, cell in cells:
-            builder.store(ir.load(builder, weight_lines[i], column, mask), cell)
+            if to_image:
+                builder.store(ir.load(builder, weight_lines[i], column, mask), cell)
+            elif not column.constant % CACHE_LINE:
+                ir.prefetch(builder, weight_lines[i], column)
         with ir.tight_loop(builder, count) as k:
             place, value = ir.element(builder, places, k), ir.splat(builder, ir.element(builder, values, k))
             for i, column, mask, cell in cells:
@@ -66,7 +69,8 @@ def _patch_tile(_: Any, shape: Any, operands: Any) -> Any:
                 else:
                     ir.multiply_add(builder, cell, value, pixels)
         for i, column, mask, cell in () if to_image else cells:
-            ir.store(builder, weight_lines[i], column, builder.load(cell), mask)
+            old = ir.load(builder, weight_lines[i], column, mask)
+            ir.store(builder, weight_lines[i], column, builder.fadd(old, builder.load(cell)), mask)
 
     return types.void(shape, operands), emit
 

@@ -10,15 +10,19 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
-from fedweave.engine.compiled.assembly import Argument, Region, per_row
-from fedweave.engine.compiled.builder import Builder, Parameter, Value, plain, require
+from fedweave.engine.compiled.assembly import Argument, Operand, Region, filled, per_row, table
+from fedweave.engine.compiled.builder import Buffer, Builder, Parameter, Value, plain, require
 from fedweave.engine.compiled.layers.product import Many, each_row, fixed, prepared, product, zeros_unless
 from fedweave.engine.compiled.layers.registry import Operands, lowers
 from fedweave.engine.kernels import tokens
 from fedweave.engine.kernels.ir import LANES
+from fedweave.engine.kernels.machine import Register
 from fedweave.engine.kernels.products import dot_rows
+from fedweave.engine.kernels.winners import list_winners, patch_kernel
 
 _MANY_ROWS = 128  # in a batch, from which it pays to rearrange the weights first
+_SPARSE_VECTORS = 12  # of one unit's weights, in registers
+_SPARSE_ROWS = 64 * 8 // LANES  # whose part of the input stays in the first-level cache
 _MANY_WEIGHTS = 1 << 19  # which do not stay in cache from one pass to the next
 
 
@@ -67,7 +71,9 @@ def linear(
             product(
                 builder, (x_step, x_rows), (step, out_rows, units), factor(turned), depth, zeros_unless(adds, depth)
             )
-        if weight.step:
+        if weight.step and out.is_rectified and positions == 1 and depth >= _SPARSE_VECTORS * LANES and not turned:
+            _add_sparse_step(builder, weight.step, step, width, x)
+        elif weight.step:
             lines, length = weight.shape
             target = builder.product_step(weight.step, positions), fixed(np.arange(lines) * length)
             left, right = ((inputs, features, x_rows), step) if turned else ((step, units, out_rows), inputs)
@@ -76,6 +82,30 @@ def linear(
             builder.add_rows(bias.step, step, positions)
 
     return plain(out, (*input.shape[:-1], width))
+
+
+def _add_sparse_step(builder: Builder, weight_step: Region, step: Region, width: int, x: Buffer) -> None:
+    """Each unit adds the rows that it is active on, from a list, as a filter does behind a max pool."""
+    whole, most = x.size - x.size % (_SPARSE_VECTORS * LANES), min(builder.capacity, _SPARSE_ROWS)
+    lists: dict[str, Argument] = {"rows": 1, "filters": width, "counts": builder.temporary("counts", width)}
+    lists |= {name: builder.temporary(name, width * most) for name in ("places", "values")}
+    edges, zeros = np.arange(most), filled(width * most)
+    for first in range(0, builder.capacity, most):
+        count = min(most, builder.capacity - first)
+        lists["windows"], steps = Operand(Register.ROWS, 1, -first, count), step.part(first * width, count * width)
+        builder.run(list_winners, edges=table(edges), patches=table(edges * x.size), winners=zeros, step=steps, **lists)
+        for column, columns in ((0, whole), (whole, x.size - whole))[: 1 + (whole < x.size)]:
+            builder.run(
+                patch_kernel(1, min(-(-columns // LANES), _SPARSE_VECTORS), columns % LANES != 0, False),
+                image=x.values.part(first * x.size + column, count * x.size - column),
+                size=0,
+                runs=table(edges[:1]),
+                weights=weight_step.part(column),
+                taps=x.size,
+                run=0,
+                width=columns,
+                **lists,
+            )
 
 
 @lowers(torch.matmul, torch.Tensor.matmul, torch.bmm, torch.Tensor.bmm, operands=Operands.ROWS)

@@ -23,6 +23,7 @@ def _activate(builder: Builder, input: Value, formula: Formula, a: float = 0.0, 
     require(not 0 < abs(b) < _SMALLEST, f"it adds {b}, which kernels take for zero")
     whole = builder.whole(input)
     x = whole.buffer
+    x.is_rectified = formula is activations.relu
     out, (forward, backward) = builder.buffer(x.size, x), activation_kernels(formula)
     shared: dict[str, Any] = {"size": per_row(x.size), "x": x.values, "a": float(a), "b": float(b)}
     builder.run(forward, out=out.values, **shared)
