@@ -22,6 +22,7 @@ _OUTPUT_TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 0.03
 _TRIES = 3
 _ROWS = 5
+_COSTLY = 10**9  # multiplications in a pass, from which two rows must do
 
 
 def require_agreement(plan: Plan, model: nn.Module) -> None:
@@ -34,7 +35,8 @@ def require_agreement(plan: Plan, model: nn.Module) -> None:
 def errors_against_autograd(plan: Plan, model: nn.Module) -> tuple[float, float]:
     """The relative error of the output or statistics, and of the worst parameter's gradient, on one random batch."""
     plan = plan.holding(_ROWS)
-    rows, tape, arena, view = min(plan.capacity, _ROWS), Tape(), Arena(plan), plan.layout.view
+    rows = min(plan.capacity, _ROWS if plan.joins_rows or plan.multiplications < _COSTLY else 2)
+    tape, arena, view = Tape(), Arena(plan), plan.layout.view
     weights = (perturbed := view.read(model)).weights
     weights += 0.01 * torch.randn_like(weights)  # a layer that starts at zero would hide all before it
     view.write(perturbed, model)

@@ -48,7 +48,7 @@ def linear(
     inputs, features = x.values.part(0, builder.capacity * positions * depth), fixed(np.arange(depth))
     x_rows, out_rows = (each_row(builder, positions * size, np.arange(positions) * size) for size in (depth, width))
     if width * depth >= _MANY_WEIGHTS and positions > 1:
-        builder.least_rows = max(builder.least_rows, -(-2 * _MANY_ROWS // positions))
+        builder.least_rows = max(builder.least_rows, -(-(1 + builder.training) * _MANY_ROWS // positions))
 
     def factor(is_transposed: bool) -> tuple[Region, int]:
         is_reused = uses > _MANY_ROWS and (builder.capacity < builder.batch or not weight.step)
