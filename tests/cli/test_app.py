@@ -109,7 +109,8 @@ def test_clients_names_stay_text():
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_stopped_run_keeps_its_finished_rounds(stop):
     small = ["--set", "model.hidden=[32]", "--set", "partition.clients=8", "--out"]
-    code = f"import signal; signal.signal(signal.{stop}, lambda *_: 0); import fedweave.__main__"  # even under nohup
+    # A handler replaces the SIG_IGN that nohup would pass on.
+    code = f"import signal; signal.signal(signal.{stop}, lambda *_: 0); from fedweave.__main__ import main; main()"
     command = [sys.executable, "-c", code, "run", "--rounds", "1000", "--set", "eval_every=7", *small, "stopped"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if line.startswith("Round"))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import socket
@@ -64,6 +65,10 @@ def _joined(address: str) -> Iterator[None]:
 
     try:
         ray.init(address, logging_level=logging.WARNING)
+    except ray.exceptions.AuthenticationError as error:
+        raise ValueError(
+            f"the Ray cluster at {address!r} wants its token in ~/.ray/auth_token or RAY_AUTH_TOKEN"
+        ) from error
     except ConnectionError as error:
         raise ValueError(f"no Ray cluster is found at {address!r}; start one, or set ray to 'local'") from error
     try:
@@ -76,10 +81,13 @@ def _joined(address: str) -> Iterator[None]:
 def _private(cores: int) -> Iterator[None]:
     """Its files, which may hold clients' data, go when it stops."""
     import ray
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+    forget_token = AuthenticationTokenLoader.instance().reset_cache  # or the next cluster would get the last one's
     parent = os.environ.get("RAY_TMPDIR", "/tmp" if os.name == "posix" else None)  # sockets need short paths
     with TemporaryDirectory(prefix="fw-", dir=parent, ignore_cleanup_errors=True) as folder:
         try:
+            forget_token()
             with secluded(Path(folder)), deaf_children():
                 quiet: dict[str, Any] = {"include_dashboard": False, "logging_level": logging.WARNING}
                 ray.init("local", num_cpus=cores, num_gpus=0, _temp_dir=folder, **quiet)
@@ -87,6 +95,7 @@ def _private(cores: int) -> Iterator[None]:
         finally:
             processes = _own_processes()
             ray.shutdown()
+            forget_token()
             for process in processes:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
@@ -115,6 +124,9 @@ def secluded(folder: Path) -> Iterator[None]:
     from ray._private import ray_constants
 
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / ".ray").mkdir(0o700)
+    (token := folder / ".ray" / "auth_token").touch(0o600)
+    token.write_text(secrets.token_hex(32))  # Ray would announce one that it made
     variables = _SWITCHES | dict.fromkeys(_HOMES, str(folder)) | {"PYTHONUSERBASE": site.getuserbase()}
     with patch.dict(os.environ, variables), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         yield
