@@ -187,6 +187,12 @@ def running():
 
 
 @pytest.mark.deploy
+def test_one_private_ray_can_follow_another():
+    model, options = mlp(), {"rounds": 1, "workers": 1, "ray": "local"}
+    assert_same_result(*(fw.simulate(model, clients([9, 12]), **options) for _ in range(2)))
+
+
+@pytest.mark.deploy
 @pytest.mark.usefixtures("elsewhere")
 @pytest.mark.filterwarnings("ignore::fedweave.core.errors.ClientWarning")
 def test_comparisons_on_a_private_ray_are_the_local_ones(tmp_path, monkeypatch):
